@@ -1,0 +1,3 @@
+//! Real collectives with the profiler embedded.
+//!
+//! This crate is internal and may change in any release. Depend on `collscope` instead.

@@ -1,0 +1,1 @@
+//! Who hung or slowed a job.

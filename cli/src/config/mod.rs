@@ -1,0 +1,9 @@
+//! `collscope config`.
+
+/// Not built yet.
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<crate::output::Exit> {
+    anyhow::bail!("`config` is not built yet")
+}

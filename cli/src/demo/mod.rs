@@ -1,0 +1,9 @@
+//! `collscope demo`.
+
+/// Not built yet.
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<crate::output::Exit> {
+    anyhow::bail!("`demo` is not built yet")
+}

@@ -1,0 +1,1 @@
+//! Loads the paths that a command was given.

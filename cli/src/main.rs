@@ -1,0 +1,70 @@
+//! The `collscope` command.
+
+mod analyze;
+mod bench;
+mod config;
+mod control;
+mod demo;
+mod export;
+mod input;
+mod launch;
+mod output;
+mod replay;
+mod report;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use output::Exit;
+
+const EXAMPLES: &str = "\
+Examples:
+  collscope demo                                  profile a small training loop
+  collscope demo --fault skip --out hung          make it hang, keeping the records
+  collscope analyze hung                          name the rank that hung it
+  collscope report hung --html report.html        write a page to share
+
+Exit codes: 0 done, 1 a fault was found, 2 unusable arguments, settings or input, 3 cannot tell.";
+
+/// Profile, diagnose and replay collective communication.
+#[derive(Parser)]
+#[command(name = "collscope", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Bench(bench::Args),
+    Config(config::Args),
+    Report(report::Args),
+    Analyze(analyze::Args),
+    Dump(control::DumpArgs),
+    Set(control::SetArgs),
+    Replay(replay::Args),
+    Export(export::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    output::log_to_stderr();
+    let result = match cli.command {
+        Command::Demo(args) => demo::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Config(args) => config::run(args),
+        Command::Report(args) => report::run(args),
+        Command::Analyze(args) => analyze::run(args),
+        Command::Dump(args) => control::dump(args),
+        Command::Set(args) => control::set(args),
+        Command::Replay(args) => replay::run(args),
+        Command::Export(args) => export::run(args),
+    };
+    let exit = result.unwrap_or_else(|error| {
+        log::error!("{error:#}");
+        Exit::Unusable
+    });
+    ExitCode::from(exit as u8)
+}

@@ -1,0 +1,1 @@
+//! Writes a `Job` in the formats of other tools.

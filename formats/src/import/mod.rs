@@ -1,0 +1,1 @@
+//! Reads records and logs of any supported kind into a `Job`.

@@ -1,0 +1,1 @@
+//! The collscope profiler as an NCCL profiler plugin.

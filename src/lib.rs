@@ -1,0 +1,1 @@
+//! An always-on profiler, flight recorder and watchdog for collective communication.

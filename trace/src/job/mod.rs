@@ -1,0 +1,194 @@
+//! [`Job`]: the records of all ranks, whatever files they came from.
+//!
+//! Whatever a source cannot know is `None` or `Unknown`; nothing here is a guess.
+
+mod event;
+mod op;
+mod rank;
+mod row;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+pub use event::{Event, EventKind};
+pub use op::{Call, Frame, OpRecord, OpState, PeerCounts, Time};
+pub use rank::{History, Liveness, Member, Progress, Rank, Source};
+pub use row::{Latency, Row};
+
+/// The most ranks that a job or a communicator may have. Readers refuse larger numbers.
+pub const MAX_RANKS: u32 = 1 << 20;
+
+/// A communicator's index in its [`Job`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct CommId(pub u32);
+
+/// A communicator, as all its ranks know it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Comm {
+    /// The library that owns it: `nccl`, `gloo`, `mccl`.
+    pub library: Arc<str>,
+    /// What its ranks all call it: an id in hex, or a process group's name. Unique in its library.
+    pub id: Arc<str>,
+    /// A name for people, such as `dp`.
+    pub name: Option<Arc<str>>,
+    /// How many ranks it has.
+    pub size: Option<u32>,
+    /// The global rank of each of its ranks; empty when none is known.
+    /// [`JobBuilder::finish`] completes it from the ranks' own records.
+    pub ranks: Vec<Option<u32>>,
+    /// The communicator that it was split from.
+    pub parent: Option<CommId>,
+    /// The source could not tell which ranks share it, so its ops cannot be matched with certainty.
+    pub unidentified: bool,
+}
+
+impl Comm {
+    /// Its name, else its id.
+    pub fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.id)
+    }
+
+    /// The global rank of one of its ranks.
+    pub fn global_rank(&self, comm_rank: u32) -> Option<u32> {
+        self.ranks.get(comm_rank as usize).copied().flatten()
+    }
+}
+
+/// The records of all ranks of one run.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    run_id: Option<String>,
+    world_size: Option<u32>,
+    comms: Vec<Comm>,
+    ranks: Vec<Rank>,
+    warnings: Vec<String>,
+}
+
+impl Job {
+    /// The run's id, if the source has one.
+    pub fn run_id(&self) -> Option<&str> {
+        self.run_id.as_deref()
+    }
+
+    /// How many ranks the job had, with or without a record, if the source states it.
+    pub fn world_size(&self) -> Option<u32> {
+        self.world_size
+    }
+
+    /// All communicators, indexed by [`CommId`].
+    pub fn comms(&self) -> &[Comm] {
+        &self.comms
+    }
+
+    /// One communicator.
+    pub fn comm(&self, id: CommId) -> &Comm {
+        &self.comms[id.0 as usize]
+    }
+
+    /// The ranks that left a record, sorted by global rank, each once.
+    pub fn ranks(&self) -> &[Rank] {
+        &self.ranks
+    }
+
+    /// The record of one global rank.
+    pub fn rank(&self, rank: u32) -> Option<&Rank> {
+        let index = self.ranks.binary_search_by_key(&rank, |r| r.rank).ok()?;
+        Some(&self.ranks[index])
+    }
+
+    /// How many ops were read.
+    pub fn records(&self) -> usize {
+        self.ranks.iter().map(|rank| rank.ops.len()).sum()
+    }
+
+    /// What was wrong with the input, for the user.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Takes the job apart again, to add to it.
+    pub fn into_builder(self) -> JobBuilder {
+        let key = |(comm, id): (&Comm, u32)| ((comm.library.clone(), comm.id.clone()), CommId(id));
+        let ids = self.comms.iter().zip(0..).map(key).collect();
+        JobBuilder { job: self, ids }
+    }
+}
+
+/// Puts a [`Job`] together.
+#[derive(Debug, Default)]
+pub struct JobBuilder {
+    job: Job,
+    ids: FxHashMap<(Arc<str>, Arc<str>), CommId>,
+}
+
+impl JobBuilder {
+    /// Sets the run's id.
+    pub fn set_run_id(&mut self, run_id: &str) {
+        self.job.run_id = Some(run_id.to_owned());
+    }
+
+    /// Notes a number of ranks that the source states. The largest holds.
+    pub fn set_world_size(&mut self, size: u32) {
+        self.job.world_size = self.job.world_size.max(Some(size.min(MAX_RANKS)));
+    }
+
+    /// The communicator with this id, which is added when first named.
+    pub fn comm(&mut self, library: &str, id: &str) -> CommId {
+        let comms = &mut self.job.comms;
+        let entry = self.ids.entry((library.into(), id.into()));
+        *entry.or_insert_with_key(|(library, id)| {
+            comms.push(Comm { library: library.clone(), id: id.clone(), ..Comm::default() });
+            CommId(comms.len() as u32 - 1)
+        })
+    }
+
+    /// A communicator, to fill in what is known of it.
+    pub fn comm_mut(&mut self, id: CommId) -> &mut Comm {
+        &mut self.job.comms[id.0 as usize]
+    }
+
+    /// Adds a rank's record. Of two records of one rank, the first is kept, with a warning.
+    pub fn add_rank(&mut self, rank: Rank) {
+        self.job.ranks.push(rank);
+    }
+
+    /// The ranks added so far.
+    pub fn ranks_mut(&mut self) -> &mut Vec<Rank> {
+        &mut self.job.ranks
+    }
+
+    /// Notes something wrong with the input.
+    pub fn warn(&mut self, warning: impl Into<String>) {
+        self.job.warnings.push(warning.into());
+    }
+
+    /// Sorts the ranks and completes each communicator's membership from them.
+    pub fn finish(self) -> Job {
+        let mut job = self.job;
+        job.ranks.sort_by_key(|rank| rank.rank);
+        job.ranks.dedup_by(|later, kept| {
+            let twice = later.rank == kept.rank;
+            if twice {
+                let warning = format!("rank {} has two records; one was left out", kept.rank);
+                job.warnings.push(warning);
+            }
+            twice
+        });
+        for rank in job.ranks.iter().filter(|rank| rank.identified) {
+            for member in &rank.members {
+                let comm = &mut job.comms[member.comm.0 as usize];
+                let size = comm.size.unwrap_or(MAX_RANKS).min(MAX_RANKS);
+                let Some(place) = member.comm_rank.filter(|&place| place < size) else {
+                    continue;
+                };
+                let needed = if comm.size.is_some() { size } else { place + 1 } as usize;
+                if comm.ranks.len() < needed {
+                    comm.ranks.resize(needed, None);
+                }
+                comm.ranks[place as usize].get_or_insert(rank.rank);
+            }
+        }
+        job
+    }
+}

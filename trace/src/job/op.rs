@@ -1,0 +1,196 @@
+//! One op in a rank's record.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use crate::{DType, OpKind, Phase, ReduceOp, WorkResult};
+
+/// A moment on one host's wall clock. Clocks of different hosts may be far apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Time(NonZeroU64);
+
+impl Time {
+    /// From nanoseconds since the Unix epoch; 0 means unknown.
+    pub fn from_unix_ns(ns: u64) -> Option<Self> {
+        NonZeroU64::new(ns).map(Self)
+    }
+
+    /// Nanoseconds since the Unix epoch.
+    pub fn unix_ns(self) -> u64 {
+        self.0.get()
+    }
+
+    /// Nanoseconds since an earlier moment, or 0 if that is later.
+    pub fn since(self, earlier: Self) -> u64 {
+        self.unix_ns().saturating_sub(earlier.unix_ns())
+    }
+}
+
+/// One level of a call stack.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// The function, where the source names it.
+    pub function: Option<Arc<str>>,
+    /// The source file.
+    pub file: Arc<str>,
+    /// The line in it.
+    pub line: u32,
+}
+
+/// The elements that an all-to-all sends to and receives from each rank of its communicator.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PeerCounts {
+    /// Sent to each rank.
+    pub send: Vec<u64>,
+    /// Received from each rank.
+    pub recv: Vec<u64>,
+}
+
+/// The arguments of an op. A job repeats the same few calls, so its records share them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Call {
+    /// What it does.
+    pub kind: OpKind,
+    /// The source's own name for it, where that says more than `kind`.
+    pub name: Option<Arc<str>>,
+    /// Its element count: see [`OpKind`].
+    pub count: Option<u64>,
+    /// All the elements that this rank receives, where they may differ between ranks.
+    pub recv_count: Option<u64>,
+    /// Sizes per peer.
+    pub peer_counts: Option<Box<PeerCounts>>,
+    /// The type of its elements.
+    pub dtype: Option<DType>,
+    /// How it reduces.
+    pub reduction: Option<ReduceOp>,
+    /// The root of a rooted collective, or the peer of a send or receive, as a rank of the
+    /// communicator.
+    pub peer: Option<u32>,
+    /// The algorithm.
+    pub algo: Option<Arc<str>>,
+    /// The library's tag.
+    pub tag: Option<Arc<str>>,
+    /// Where it was called, innermost first.
+    pub stack: Option<Arc<[Frame]>>,
+    /// The stream that it runs on.
+    pub stream: Option<u64>,
+    /// The thread that issued it.
+    pub thread: Option<u64>,
+    /// How long it was given.
+    pub timeout_ms: Option<u64>,
+}
+
+impl Call {
+    /// A call of which only the kind is known.
+    pub fn new(kind: OpKind) -> Self {
+        Self {
+            kind,
+            name: None,
+            count: None,
+            recv_count: None,
+            peer_counts: None,
+            dtype: None,
+            reduction: None,
+            peer: None,
+            algo: None,
+            tag: None,
+            stack: None,
+            stream: None,
+            thread: None,
+            timeout_ms: None,
+        }
+    }
+
+    /// The bytes of its larger buffer on a communicator of this size.
+    pub fn bytes(&self, ranks: u32) -> Option<u64> {
+        match self.kind {
+            OpKind::Barrier => Some(0),
+            kind => Some(kind.bytes(self.count?, self.dtype?, ranks)),
+        }
+    }
+}
+
+/// How far an op got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OpState {
+    /// It was issued; the source cannot tell whether it finished.
+    Unknown,
+    /// It is known to be unfinished. It may be running, or queued behind others.
+    Pending,
+    /// It is known to be running.
+    Started,
+    /// It has a result. With `Timeout` it is still unfinished, or was given up.
+    Ended(WorkResult),
+    /// It timed out, and then finished after all.
+    Late,
+}
+
+impl OpState {
+    /// Whether the op is known to have done its work.
+    pub fn is_complete(self) -> bool {
+        matches!(self, Self::Ended(WorkResult::Success) | Self::Late)
+    }
+}
+
+/// One op of one rank.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OpRecord {
+    /// Its arguments.
+    pub call: Arc<Call>,
+    /// Its communicator: an index into [`Rank::members`](super::Rank::members).
+    pub member: u32,
+    /// Its position, from 0: among the communicator's collectives, or for a send or receive among
+    /// the transfers with that peer in that direction.
+    /// See [`Member::p2p_seq_exact`](super::Member::p2p_seq_exact).
+    pub seq: u64,
+    /// The number that the source's own logs give it, where that is not `seq`.
+    pub op_count: Option<u64>,
+    /// Ops of one rank with the same group were issued as one batch. 0: in none.
+    pub group: u32,
+    /// The training step.
+    pub step: Option<u32>,
+    /// How far it got.
+    pub state: OpState,
+    /// The innermost phase that it was in when last seen.
+    pub phase: Option<Phase>,
+    /// The rank of the communicator that it was last waiting for.
+    pub waiting_on: Option<u32>,
+    /// The library's error code; 0 for none.
+    pub error_code: i32,
+    /// When it was issued.
+    pub begin: Option<Time>,
+    /// When it started to run, where that is known apart from `begin`.
+    pub started: Option<Time>,
+    /// When it ended.
+    pub end: Option<Time>,
+    /// `end` is only when the host noticed, so no duration follows from it.
+    pub end_observed: bool,
+}
+
+impl OpRecord {
+    /// An op with no times, in no group.
+    pub fn new(call: Arc<Call>, member: u32, seq: u64, state: OpState) -> Self {
+        Self {
+            call,
+            member,
+            seq,
+            op_count: None,
+            group: 0,
+            step: None,
+            state,
+            phase: None,
+            waiting_on: None,
+            error_code: 0,
+            begin: None,
+            started: None,
+            end: None,
+            end_observed: false,
+        }
+    }
+
+    /// How long it ran, if it completed and that was measured.
+    pub fn running_ns(&self) -> Option<u64> {
+        let measured = self.state.is_complete() && !self.end_observed;
+        Some(self.end.filter(|_| measured)?.since(self.started.or(self.begin)?))
+    }
+}

@@ -1,0 +1,170 @@
+//! One rank's record.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{CommId, Event, OpRecord, Row, Time};
+use crate::Sample;
+
+/// The kind of file that a record came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Source {
+    /// A collscope record file, snapshot or dump.
+    Collscope,
+    /// A collscope call log, with the record file beside it if there is one.
+    CallLog,
+    /// A PyTorch Flight Recorder dump.
+    TorchDump,
+    /// PyTorch's watchdog lines in a job log.
+    TorchWatchdog,
+    /// `NCCL_DEBUG=INFO` lines in a job log.
+    NcclLog,
+    /// RCCL's structured log, text or binary.
+    RcclLog,
+}
+
+/// What is known of a rank's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Liveness {
+    /// The source has no heartbeat. The process was alive at [`Rank::as_of`].
+    Unknown,
+    /// Its heartbeat is going now.
+    Alive,
+    /// It shut down in good order.
+    Exited,
+    /// Its heartbeat stopped at about [`Rank::as_of`]: it was killed or is frozen.
+    Silent,
+}
+
+/// Which of a communicator's ops a record holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum History {
+    /// All, from the first.
+    Whole,
+    /// The latest. Older ones are gone, although an old unfinished op may have been kept.
+    Window,
+    /// Only the unfinished ones; all others have finished.
+    Unfinished,
+    /// Only those that a log happened to mention.
+    Mentioned,
+}
+
+/// How many of a communicator's collectives a rank got through, where the source counts them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// How many it issued, which is the next one's `seq`.
+    pub enqueued: Option<u64>,
+    /// One more than the highest `seq` that completed.
+    pub completed: Option<u64>,
+}
+
+/// A rank's part in one communicator.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    /// The communicator.
+    pub comm: CommId,
+    /// The rank's place in it.
+    pub comm_rank: Option<u32>,
+    /// Which ops the record holds.
+    pub history: History,
+    /// Counts that hold even for ops that the record no longer has.
+    pub progress: Progress,
+    /// The `seq` of sends and receives counts from the communicator's first. If not, it counts
+    /// from the start of the record, and the two sides of a pair may be offset.
+    pub p2p_seq_exact: bool,
+    /// How many sends and receives were issued with each peer, as (peer, sends, receives), where
+    /// the source counts them. Peers with none are left out.
+    pub p2p_enqueued: Option<Vec<(u32, u64, u64)>>,
+    /// The rank destroyed the communicator.
+    pub closed: bool,
+    /// The first error that the library reported on it.
+    pub error: Option<Arc<str>>,
+    /// The sampling weight in force; 0 when nothing is sampled or the source does not sample.
+    pub sampling_weight: u64,
+    /// Sampling is stratified, not modulo.
+    pub stratified: bool,
+    /// Exact counts and sampled times since the communicator began. Empty for imported records.
+    pub rows: Vec<Row>,
+    /// The most recent samples, oldest first.
+    pub samples: Vec<Sample>,
+}
+
+impl Member {
+    /// A member of which nothing more is known.
+    pub fn new(comm: CommId, comm_rank: Option<u32>, history: History) -> Self {
+        Self {
+            comm,
+            comm_rank,
+            history,
+            progress: Progress::default(),
+            p2p_seq_exact: history == History::Whole,
+            p2p_enqueued: None,
+            closed: false,
+            error: None,
+            sampling_weight: 0,
+            stratified: false,
+            rows: Vec::new(),
+            samples: Vec::new(),
+        }
+    }
+}
+
+/// Everything that one rank recorded.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rank {
+    /// Its global rank.
+    pub rank: u32,
+    /// The source gave the rank. If not, `rank` only tells the records apart.
+    pub identified: bool,
+    /// The kind of file that it came from.
+    pub source: Source,
+    /// That file.
+    pub path: Option<PathBuf>,
+    /// Its host. Ranks with the same host share a clock.
+    pub host: Option<Arc<str>>,
+    /// Its process.
+    pub pid: Option<u32>,
+    /// Its device.
+    pub device: Option<u32>,
+    /// What became of its process.
+    pub liveness: Liveness,
+    /// The last moment at which the record is known to have been current, on its own clock:
+    /// the last heartbeat, or when the snapshot or dump was taken.
+    pub as_of: Option<Time>,
+    /// The rank may have issued or finished ops after `as_of` that the record lacks: a periodic
+    /// snapshot, a dump taken on request, a log that was cut off.
+    pub may_be_stale: bool,
+    /// The communicators that it belongs to.
+    pub members: Vec<Member>,
+    /// Its ops on all of them, in the order issued.
+    pub ops: Vec<OpRecord>,
+    /// Its other calls, in order, where the source logs them.
+    pub events: Vec<Event>,
+}
+
+impl Rank {
+    /// An empty record.
+    pub fn new(rank: u32, source: Source) -> Self {
+        Self {
+            rank,
+            identified: true,
+            source,
+            path: None,
+            host: None,
+            pid: None,
+            device: None,
+            liveness: Liveness::Unknown,
+            as_of: None,
+            may_be_stale: false,
+            members: Vec::new(),
+            ops: Vec::new(),
+            events: Vec::new(),
+        }
+    }
+
+    /// The membership that an op was issued on.
+    pub fn member_of(&self, op: &OpRecord) -> &Member {
+        &self.members[op.member as usize]
+    }
+}
