@@ -1,1 +1,13 @@
-//! Where the time of a job went.
+//! Where a job's collective time went: exact counts beside sampled times.
+
+mod fold;
+mod latency;
+mod profile;
+mod row;
+#[cfg(test)]
+mod tests;
+
+pub use fold::{CommGroup, fold};
+pub use latency::{histogram, merge, quantile_ns, quantiles_ns};
+pub use profile::{Profile, profile};
+pub use row::{Kind, ProfileRow, Sampling, Totals};
