@@ -1,0 +1,77 @@
+//! The rule: a pure function of the mode, the weight and the count.
+
+use std::fmt;
+
+/// Which one of every N counts is traced.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SamplingMode {
+    /// The multiples of N, as in CTRAN. A periodic workload may always be sampled at the same
+    /// places.
+    #[default]
+    Modulo,
+    /// One count in each window `k * N..(k + 1) * N`, at an offset hashed from `k`.
+    Stratified,
+}
+
+impl SamplingMode {
+    /// The name used in settings and output.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Modulo => "modulo",
+            Self::Stratified => "stratified",
+        }
+    }
+}
+
+impl fmt::Display for SamplingMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A weight with its reciprocal, since a 64-bit division costs more than the rest of the rule.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Weight {
+    pub value: i64,
+    /// `u64::MAX / value`, or 0 when nothing is traced.
+    pub reciprocal: u64,
+}
+
+impl Weight {
+    pub fn new(value: i64) -> Self {
+        Self { value, reciprocal: if value > 0 { u64::MAX / value as u64 } else { 0 } }
+    }
+
+    #[inline]
+    pub fn traces(self, mode: SamplingMode, count: u64) -> bool {
+        if self.value <= 0 {
+            return false;
+        }
+        let weight = self.value as u64;
+        // The reciprocal is rounded down, so the estimate is the quotient or one less.
+        let estimate = high_product(count, self.reciprocal);
+        let rest = count - estimate * weight;
+        match mode {
+            SamplingMode::Modulo => (rest == 0) | (rest == weight),
+            SamplingMode::Stratified => {
+                let short = rest >= weight;
+                let window = estimate + u64::from(short);
+                let place = if short { rest - weight } else { rest };
+                place == high_product(hash(window), weight)
+            }
+        }
+    }
+}
+
+#[inline]
+fn high_product(a: u64, b: u64) -> u64 {
+    ((u128::from(a) * u128::from(b)) >> 64) as u64
+}
+
+/// Never change this: ranks that run different releases must trace the same ops.
+#[inline]
+fn hash(window: u64) -> u64 {
+    let mixed = window.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ (mixed >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93)
+}
