@@ -1,0 +1,242 @@
+//! [`Config`]: every setting, typed and checked.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use collscope_sampling::{SamplingMode, SamplingRegistry, library_key};
+
+use crate::error::{ConfigError, Origin, suggestion};
+use crate::settings::{LIBRARY_SETTINGS, SETTINGS, Setting, Value};
+use crate::{Policy, RankSet, RecordMode};
+
+/// Every setting. Each field is a TOML key and an environment variable `COLLSCOPE_<KEY>`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// When false, nothing is recorded and no thread starts.
+    pub enable: bool,
+    /// Where the record files go. Without it the record is in memory.
+    pub dir: Option<PathBuf>,
+    /// Trace one op in this many; 0 or less, none. A library may have its own.
+    pub sampling_weight: i64,
+    /// Which one op in N is traced.
+    pub sampling_mode: SamplingMode,
+    /// Trace every op of each Nth training step; 0 or less, of none. A library may have its own.
+    pub step_interval: i64,
+    /// The global ranks that trace. A library may have its own.
+    pub report_ranks: RankSet,
+    /// Ring entries per communicator, from 1 to 2^24.
+    pub buffer_size: usize,
+    /// Recent samples kept per process, from 1 to 2^24.
+    pub sample_capacity: usize,
+    /// How long one op may take.
+    pub timeout: Duration,
+    /// What the watchdog does about an op that timed out.
+    pub on_timeout: Policy,
+    /// The path of a dump, with `{rank}`, `{host}`, `{pid}` and `{time}` filled in.
+    pub dump_file: Option<String>,
+    /// A write to the named pipe `<dump_pipe><rank>.pipe` asks for a dump.
+    pub dump_pipe: Option<PathBuf>,
+    /// How many dumps a process keeps.
+    pub max_dumps: usize,
+    /// How the record gets into its file.
+    pub record_mode: RecordMode,
+    /// The time between snapshots, when the record is not mapped.
+    pub snapshot_interval: Duration,
+    /// The most bytes that a process's record takes, in memory and in its file.
+    pub max_record_size: u64,
+    /// Tells one run's files from another's. By default, the launcher's job, step and restart.
+    pub run_id: Option<String>,
+    /// Keep every call, for replay. The log grows with the job.
+    pub call_log: bool,
+    /// How long a rank waits for the others when a communicator is made.
+    pub connect_timeout: Duration,
+    /// A folder that all ranks share, through which the `nccl` backend passes its unique id.
+    pub rendezvous_dir: Option<PathBuf>,
+    /// `direct` or `ring`; `None` chooses by size.
+    pub allreduce_algo: Option<String>,
+    /// `direct`, `ring`, `recursive_doubling` or `bruck`; `None` chooses by size.
+    pub allgather_algo: Option<String>,
+    /// How many ops a GPU timer can time at once.
+    pub gpu_event_pool: usize,
+    /// Whether the NCCL plugin asks for kernel events, which give completions and durations.
+    pub kernel_events: bool,
+    pub(crate) libraries: BTreeMap<String, Library>,
+    pub(crate) origins: BTreeMap<String, Origin>,
+    pub(crate) warnings: Vec<String>,
+}
+
+/// What a library sets for itself.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Library {
+    pub sampling_weight: Option<i64>,
+    pub step_interval: Option<i64>,
+    pub report_ranks: Option<RankSet>,
+}
+
+/// A setting's value and where it came from.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: String,
+    pub value: Value,
+    pub origin: Origin,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            enable: true,
+            dir: None,
+            sampling_weight: 1,
+            sampling_mode: SamplingMode::default(),
+            step_interval: 0,
+            report_ranks: RankSet::default(),
+            buffer_size: 2048,
+            sample_capacity: 8192,
+            timeout: Duration::from_secs(600),
+            on_timeout: Policy::default(),
+            dump_file: None,
+            dump_pipe: None,
+            max_dumps: 8,
+            record_mode: RecordMode::default(),
+            snapshot_interval: Duration::from_secs(10),
+            max_record_size: 256 << 20,
+            run_id: None,
+            call_log: false,
+            connect_timeout: Duration::from_secs(60),
+            rendezvous_dir: None,
+            allreduce_algo: None,
+            allgather_algo: None,
+            gpu_event_pool: 256,
+            kernel_events: true,
+            libraries: BTreeMap::new(),
+            origins: BTreeMap::new(),
+            warnings: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    /// Sets a key, such as `timeout` or `library.mccl.sampling_weight`, from text.
+    ///
+    /// # Errors
+    /// The key is unknown or the value is bad. Nothing has changed then.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), ConfigError> {
+        match nearest_key(key) {
+            Some(near) => Err(ConfigError(format!("unknown key {key:?}; the nearest is {near}"))),
+            None => self.assign(key, value, Origin::Code),
+        }
+    }
+
+    /// What was ignored while loading: unknown names and, if lenient, bad values.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// A library's sampling weight.
+    pub fn weight_for(&self, library: &str) -> i64 {
+        self.library(library).and_then(|own| own.sampling_weight).unwrap_or(self.sampling_weight)
+    }
+
+    /// A library's step interval.
+    pub fn step_interval_for(&self, library: &str) -> i64 {
+        self.library(library).and_then(|own| own.step_interval).unwrap_or(self.step_interval)
+    }
+
+    /// Whether this global rank traces the library's ops.
+    pub fn reports_rank(&self, library: &str, global_rank: u32) -> bool {
+        let own = self.library(library).and_then(|own| own.report_ranks.as_ref());
+        own.unwrap_or(&self.report_ranks).contains(global_rank)
+    }
+
+    /// A new registry with every library's weight.
+    pub fn registry(&self) -> SamplingRegistry {
+        let registry = SamplingRegistry::new(self.sampling_mode, self.sampling_weight);
+        for library in self.libraries.keys() {
+            registry.set_weight(library, self.weight_for(library));
+        }
+        registry
+    }
+
+    /// Where a key's value was read from. An assignment to the field leaves no trace here.
+    #[doc(hidden)]
+    pub fn origin(&self, key: &str) -> Origin {
+        self.origins.get(key).cloned().unwrap_or_default()
+    }
+
+    /// Every key, then what libraries set for themselves.
+    #[doc(hidden)]
+    pub fn entries(&self) -> Vec<Entry> {
+        let general = SETTINGS.iter().map(|setting| (setting.key.to_owned(), (setting.get)(self)));
+        let own = self.libraries.iter().flat_map(|(name, library)| {
+            let entry =
+                move |s: &Setting<_>| (format!("library.{name}.{}", s.key), (s.get)(library));
+            LIBRARY_SETTINGS.iter().map(entry).filter(|(_, value)| *value != Value::Unset)
+        });
+        let entry = |(key, value): (String, _)| Entry { origin: self.origin(&key), key, value };
+        general.chain(own).map(entry).collect()
+    }
+
+    fn library(&self, name: &str) -> Option<&Library> {
+        self.libraries.get(&library_key(name))
+    }
+
+    /// Sets a key, if it is known. An empty value sets nothing.
+    pub(crate) fn assign(&mut self, key: &str, raw: &str, from: Origin) -> Result<(), ConfigError> {
+        let bad = |reason: String| ConfigError::value(&from, key, raw, &reason);
+        let value = unquoted(raw).map_err(bad)?;
+        if value.is_empty() {
+            return Ok(());
+        }
+        let (library, name) = split_key(key);
+        if let Some(library) = library {
+            let Some(setting) = find(LIBRARY_SETTINGS, &name) else { return Ok(()) };
+            let mut own = self.libraries.get(&library).cloned().unwrap_or_default();
+            (setting.set)(&mut own, value).map_err(bad)?;
+            self.origins.insert(format!("library.{library}.{name}"), from);
+            self.libraries.insert(library, own);
+        } else if let Some(setting) = find(SETTINGS, &name) {
+            (setting.set)(self, value).map_err(bad)?;
+            self.origins.insert(name, from);
+        }
+        Ok(())
+    }
+}
+
+/// A value without the spaces around it, or the quotes that an environment file leaves on.
+pub(crate) fn unquoted(raw: &str) -> Result<&str, String> {
+    if raw.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+        return Err("expected UTF-8 text".to_owned());
+    }
+    let text = raw.trim();
+    let inside = |quote: char| text.strip_prefix(quote)?.strip_suffix(quote);
+    Ok(inside('"').or_else(|| inside('\'')).unwrap_or(text).trim())
+}
+
+/// The known key that is nearest to an unknown one; `None` for a known one.
+pub(crate) fn nearest_key(key: &str) -> Option<String> {
+    fn nearest<T>(settings: &[Setting<T>], name: &str) -> Option<String> {
+        find(settings, name).is_none().then(|| suggestion(name, settings.iter().map(|s| s.key)))
+    }
+    match split_key(key) {
+        (Some(library), name) => {
+            nearest(LIBRARY_SETTINGS, &name).map(|near| format!("library.{library}.{near}"))
+        }
+        (None, name) => nearest(SETTINGS, &name),
+    }
+}
+
+/// The library that a key is for, if any, and the setting's name.
+fn split_key(key: &str) -> (Option<String>, String) {
+    let key = key.trim().to_ascii_lowercase().replace('-', "_");
+    match key.strip_prefix("library.").and_then(|rest| rest.rsplit_once('.')) {
+        Some((library, name)) => (Some(library_key(library)), name.to_owned()),
+        None => (None, key),
+    }
+}
+
+fn find<'a, T>(settings: &'a [Setting<T>], key: &str) -> Option<&'a Setting<T>> {
+    settings.iter().find(|setting| setting.key == key)
+}

@@ -1,0 +1,128 @@
+//! Reads the file and the environment, each later source over the earlier.
+
+use crate::config::{Config, nearest_key, unquoted};
+use crate::environment::Environment;
+use crate::error::{ConfigError, Origin, suggestion};
+use crate::settings::{ALIASES, LIBRARY_VARIABLES, SETTINGS};
+use crate::{Launcher, file, parse};
+
+/// `COLLSCOPE_*` variables that are not settings.
+const OTHER_VARIABLES: [&str; 4] = ["config", "rank", "world_size", "job"];
+
+impl Config {
+    /// Reads the TOML file that `COLLSCOPE_CONFIG` names, if any, and then the environment.
+    ///
+    /// # Errors
+    /// The first bad value, or a file that cannot be read. Unknown names are only
+    /// [`warnings`](Self::warnings).
+    pub fn from_env() -> Result<Self, ConfigError> {
+        Loader::run(&Environment::of_process()).strict()
+    }
+
+    /// Like [`from_env`](Self::from_env), but a bad value is a warning and the next source holds.
+    pub fn from_env_lenient() -> Self {
+        Loader::run(&Environment::of_process()).lenient()
+    }
+
+    /// Like [`from_env`](Self::from_env), with these variables in place of the process's.
+    #[doc(hidden)]
+    pub fn from_vars(vars: &[(&str, &str)]) -> Result<Self, ConfigError> {
+        Loader::run(&Environment::new(vars.iter().copied())).strict()
+    }
+
+    /// Like [`from_env_lenient`](Self::from_env_lenient), with these variables.
+    #[doc(hidden)]
+    pub fn from_vars_lenient(vars: &[(&str, &str)]) -> Self {
+        Loader::run(&Environment::new(vars.iter().copied())).lenient()
+    }
+}
+
+#[derive(Default)]
+struct Loader {
+    config: Config,
+    errors: Vec<ConfigError>,
+}
+
+impl Loader {
+    fn run(env: &Environment) -> Self {
+        let mut loader = Self::default();
+        if let Some(run_id) = Launcher::from_environment(env).and_then(|found| found.run_id()) {
+            loader.assign("run_id", &run_id, Origin::Launcher);
+        }
+        if let Err(error) = loader.read_file(env) {
+            loader.errors.push(error);
+        }
+        match env.ours() {
+            Ok(ours) => ours.iter().for_each(|(key, value)| loader.read_ours(key, value)),
+            Err(error) => loader.errors.push(ConfigError(format!("COLLSCOPE_*: {error}"))),
+        }
+        env.iter().for_each(|(name, value)| loader.read_ctrans(name, value));
+        loader
+    }
+
+    fn strict(self) -> Result<Config, ConfigError> {
+        self.errors.into_iter().next().map_or(Ok(self.config), Err)
+    }
+
+    fn lenient(mut self) -> Config {
+        self.config.warnings.extend(self.errors.iter().map(|error| format!("{error}; ignored")));
+        self.config
+    }
+
+    fn assign(&mut self, key: &str, value: &str, origin: Origin) {
+        self.errors.extend(self.config.assign(key, value, origin).err());
+    }
+
+    fn read_file(&mut self, env: &Environment) -> Result<(), ConfigError> {
+        let raw = env.get("COLLSCOPE_CONFIG").unwrap_or_default();
+        let bad = |reason| ConfigError(format!("COLLSCOPE_CONFIG={raw:?}: {reason}"));
+        let path = match unquoted(raw).map_err(bad)? {
+            "" => return Ok(()),
+            path => parse::path(path),
+        };
+        let text = file::read(&path).map_err(|error| bad(format!("cannot read it: {error}")))?;
+        for item in file::parse(&path, text)? {
+            let (key, origin) = (item.key, Origin::File(path.clone(), item.line));
+            match (nearest_key(&key), item.value) {
+                (Some(nearest), _) => self.config.warnings.push(format!(
+                    "{origin}: unknown key {key:?} is ignored; the nearest is {nearest}"
+                )),
+                (None, Ok(value)) => self.assign(&key, &value, origin),
+                (None, Err(why)) => {
+                    self.errors.push(ConfigError(format!("{origin}: {key}: {why}")))
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn read_ours(&mut self, key: &str, value: &str) {
+        let variable = |key: &str| format!("COLLSCOPE_{}", key.to_ascii_uppercase());
+        if nearest_key(key).is_none() {
+            self.assign(key, value, Origin::Variable(variable(key)));
+        } else if !OTHER_VARIABLES.contains(&key) && library_variable(&variable(key)).is_none() {
+            let nearest = suggestion(key, SETTINGS.iter().map(|s| s.key).chain(["config"]));
+            self.config.warnings.push(format!(
+                "unknown variable {} is ignored; the nearest is {}",
+                variable(key),
+                variable(&nearest)
+            ));
+        }
+    }
+
+    fn read_ctrans(&mut self, name: &str, value: &str) {
+        let alias =
+            ALIASES.iter().find(|(alias, _)| *alias == name).map(|(_, key)| key.to_string());
+        if let Some(key) = alias.or_else(|| library_variable(name)) {
+            self.assign(&key, value, Origin::Variable(name.to_owned()));
+        }
+    }
+}
+
+/// The key that a variable such as `MCCL_CTRAN_ALGO_PROFILING_SAMPLING_WEIGHT` sets.
+fn library_variable(name: &str) -> Option<String> {
+    LIBRARY_VARIABLES.iter().find_map(|(suffix, key)| {
+        let library = name.strip_suffix(suffix).filter(|library| !library.is_empty())?;
+        Some(format!("library.{library}.{key}"))
+    })
+}
