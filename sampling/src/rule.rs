@@ -49,17 +49,17 @@ impl Weight {
             return false;
         }
         let weight = self.value as u64;
-        // The reciprocal is rounded down, so the estimate is the quotient or one less.
-        let estimate = high_product(count, self.reciprocal);
-        let rest = count - estimate * weight;
+        // The reciprocal is rounded down, so this is never above the quotient. It is the quotient
+        // while `count * weight` fits 64 bits, and mostly beyond.
+        let mut window = high_product(count.wrapping_add(1), self.reciprocal);
+        let mut place = count - window * weight;
+        if place >= weight {
+            std::hint::cold_path();
+            (window, place) = (count / weight, count % weight);
+        }
         match mode {
-            SamplingMode::Modulo => (rest == 0) | (rest == weight),
-            SamplingMode::Stratified => {
-                let short = rest >= weight;
-                let window = estimate + u64::from(short);
-                let place = if short { rest - weight } else { rest };
-                place == high_product(hash(window), weight)
-            }
+            SamplingMode::Modulo => place == 0,
+            SamplingMode::Stratified => place == high_product(hash(window), weight),
         }
     }
 }
