@@ -1,0 +1,26 @@
+//! The limits on what is read. All are far above real use; `docs/inputs.md` lists them.
+
+pub use collscope_trace::job::MAX_RANKS;
+
+/// Bytes in one PyTorch dump, after decompression.
+pub const MAX_DUMP_BYTES: usize = 256 << 20;
+/// Entries in one PyTorch dump.
+pub const MAX_ENTRIES: usize = 2_000_000;
+/// Values of one PyTorch dump that are held at once.
+pub const MAX_VALUES: usize = 16_000_000;
+/// Levels of nesting in a pickle or in JSON.
+pub const MAX_NESTING: usize = 64;
+/// Frames kept of one call stack; the outermost ones are dropped.
+pub const MAX_FRAMES: usize = 512;
+/// Bytes kept of a name.
+pub const MAX_NAME_BYTES: usize = 1024;
+/// Bytes in one line of a log. Of a longer line only the end is read.
+pub const MAX_LINE_BYTES: usize = 1 << 20;
+/// Calls in one log file.
+pub const MAX_CALLS: usize = 20_000_000;
+/// Ranks of all communicators together, as the files declare them.
+pub const MAX_MEMBERSHIPS: usize = 32 << 20;
+/// How many times its size a gzip file may expand to, beyond [`FREE_EXPANSION_BYTES`].
+pub const MAX_EXPANSION: u64 = 500;
+/// What any gzip file may expand to.
+pub const FREE_EXPANSION_BYTES: u64 = 64 << 20;
