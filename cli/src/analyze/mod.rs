@@ -1,9 +1,96 @@
-//! `collscope analyze`.
+//! `collscope analyze`: name the rank that hung or slowed the job.
 
-/// Not built yet.
+use std::path::PathBuf;
+
+use anyhow::Result;
+use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
+use collscope_trace::Job;
+use serde::Serialize;
+
+use crate::input::{self, Options};
+use crate::output::{self, Exit};
+
+const EXAMPLES: &str = "\
+Examples:
+  collscope analyze records/                  collscope's own records, of a live or an ended job
+  collscope analyze ~/.cache/torch/           PyTorch Flight Recorder dumps
+  collscope analyze slurm-4121.out.gz         a job log with NCCL or PyTorch watchdog lines
+  collscope analyze dumps/ --json | jq -r '.culprit_hosts[]'
+
+Verdicts:
+  healthy, running     no fault (exit 0)
+  mismatch             ranks disagree about one op (exit 1, as for all below)
+  missing_rank         others wait for ranks that never issued the op
+  dead_rank            others wait for ranks that died, froze or left no record
+  stalled_rank         a rank is stuck in an op that its peers have finished
+  deadlock             ranks wait for each other in a cycle
+  all_stuck            all entered and none finished: the library or the network
+  straggler            the same ranks keep the others waiting
+  inconclusive         the input cannot tell (exit 3)";
+
+/// Name the rank that hung or slowed a job.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Records, dumps or logs: files, or folders to search. Formats are told by content
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> anyhow::Result<crate::output::Exit> {
-    anyhow::bail!("`analyze` is not built yet")
+#[derive(Serialize)]
+struct Answer<'a> {
+    #[serde(flatten)]
+    diagnosis: &'a Diagnosis,
+    warnings: &'a [String],
+    records: usize,
+    ranks: Vec<Process<'a>>,
+}
+
+#[derive(Serialize)]
+struct Process<'a> {
+    rank: u32,
+    host: Option<&'a str>,
+    pid: Option<u32>,
+    device: Option<u32>,
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let job = input::load(&args.paths, &Options::default())?;
+    let diagnosis = diagnose(&job);
+    if args.json {
+        output::print_json(&answer(&job, &diagnosis))?;
+    } else {
+        print_verdict(&diagnosis)?;
+    }
+    // The process ends here, and freeing millions of ops one by one would only delay that.
+    std::mem::forget(job);
+    Ok(exit_for(diagnosis.verdict))
+}
+
+/// Prints a verdict as `analyze` does, and gives its exit code.
+pub fn print_verdict(diagnosis: &Diagnosis) -> Result<Exit> {
+    output::print(&diagnosis.to_string())?;
+    Ok(exit_for(diagnosis.verdict))
+}
+
+/// The exit code that goes with a verdict.
+pub fn exit_for(verdict: Verdict) -> Exit {
+    match verdict {
+        Verdict::Inconclusive => Exit::CannotTell,
+        verdict if verdict.is_fault() => Exit::Fault,
+        _ => Exit::Done,
+    }
+}
+
+fn answer<'a>(job: &'a Job, diagnosis: &'a Diagnosis) -> Answer<'a> {
+    let ranks = job.ranks().iter().map(|rank| Process {
+        rank: rank.rank,
+        host: rank.host.as_deref(),
+        pid: rank.pid,
+        device: rank.device,
+    });
+    Answer { diagnosis, warnings: job.warnings(), records: job.records(), ranks: ranks.collect() }
 }

@@ -1,0 +1,210 @@
+//! How late each rank came to the collectives that finished.
+//!
+//! All ranks leave such an op together, so the one that came last waited least. That compares
+//! durations only, each from one clock, and no offset between hosts can enter it.
+
+use collscope_trace::job::{CommId, History, OpRecord, Rank, Time};
+
+use super::index::{Index, Seat, synchronises};
+
+/// Less than this is never called late.
+const NOTICEABLE_NS: f32 = 10_000.0;
+/// Nor is less than this share of what the op usually takes.
+const NOTICEABLE_SHARE: f32 = 0.1;
+/// With this many ops timed exactly, those whose end was only observed are left out.
+const ENOUGH_EXACT: usize = 8;
+
+/// How late one rank was on one communicator, compared with the median of its ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lateness {
+    /// The global rank.
+    pub rank: u32,
+    /// The communicator.
+    pub comm: CommId,
+    /// How many of its ops could be compared.
+    pub ops: u64,
+    /// In how many it was noticeably late.
+    pub late_ops: u64,
+    /// Its lateness, summed.
+    pub total_ns: u64,
+    /// Its mean lateness per op compared.
+    pub mean_ns: u64,
+    /// Its greatest lateness.
+    pub max_ns: u64,
+}
+
+/// One op of one rank, in nanoseconds.
+#[derive(Clone, Copy)]
+pub(super) struct Timing {
+    /// How long it was in the op; NaN unless the op synchronises and was timed.
+    wait: f32,
+    /// Its time outside any op since the last such op of the communicator; NaN if unknown.
+    away: f32,
+    /// No other op came between the two.
+    consecutive: bool,
+    /// The part of its lateness that it did not inherit from waiting elsewhere; NaN if the op was
+    /// not compared.
+    pub blame: f32,
+    /// How long the ranks usually were in the op.
+    pub usual: f32,
+    /// How long it waited for the last rank.
+    pub idle: f32,
+}
+
+pub(super) struct Measured {
+    pub rows: Vec<Lateness>,
+    /// By rank and op.
+    pub timings: Vec<Vec<Timing>>,
+}
+
+pub(super) fn measure(index: &Index) -> Measured {
+    let timings = index.job.ranks().iter().map(time_ops).collect();
+    let mut measured = Measured { rows: Vec::new(), timings };
+    for lane in (0..index.lanes.len()).filter(|&lane| !index.lanes[lane].is_transfer) {
+        measured.compare(index, lane);
+    }
+    measured.rows.sort_by_key(|row| (row.comm, row.rank));
+    measured
+}
+
+/// When an op ran. One that was issued ahead of time cannot have started before the last ended.
+fn running(op: &OpRecord, previous_end: Option<Time>) -> Option<(Time, Time)> {
+    let end = op.end.filter(|_| op.state.is_complete())?;
+    let queued_until = previous_end.filter(|&previous| previous <= end);
+    Some((op.started.or_else(|| op.begin.and(op.begin.max(queued_until)))?, end))
+}
+
+/// The first op from which the record has every op. Each communicator may have its own ring, and
+/// the time in ops that a busy one has lost must not pass for time outside any.
+fn first_unbroken(rank: &Rank) -> usize {
+    let mut held = vec![(0usize, 0usize); rank.members.len()];
+    for (at, op) in rank.ops.iter().enumerate().rev() {
+        held[op.member as usize] = (held[op.member as usize].0 + 1, at);
+    }
+    let most = held.iter().map(|held| held.0).max().unwrap_or(0);
+    let wrapped = held.iter().zip(&rank.members).filter(|((count, first), member)| {
+        member.history == History::Window && 2 * count > most && rank.ops[*first].seq > 0
+    });
+    wrapped.map(|((_, first), _)| *first).max().unwrap_or(0)
+}
+
+fn time_ops(rank: &Rank) -> Vec<Timing> {
+    let first = first_unbroken(rank);
+    let (mut previous_end, mut all_ended) = (None, None);
+    let mut outside = 0u64;
+    let (mut last_untimed, mut last_observed) = (first.checked_sub(1), None);
+    // For each communicator, its last op that synchronised and `outside` at that time.
+    let mut marks: Vec<Option<(usize, u64)>> = vec![None; rank.members.len()];
+    let time = |(at, op): (usize, &OpRecord)| {
+        let nan = f32::NAN;
+        let mut timing =
+            Timing { wait: nan, away: nan, consecutive: false, blame: nan, usual: 0.0, idle: 0.0 };
+        let Some((start, end)) = running(op, previous_end) else {
+            last_untimed = last_untimed.max(Some(at));
+            return timing;
+        };
+        outside = outside.saturating_add(all_ended.map_or(0, |ended| start.since(ended)));
+        (previous_end, all_ended) = (Some(end), all_ended.max(Some(end)));
+        if synchronises(&op.call) {
+            timing.wait = end.since(start) as f32;
+            if let Some((last, before)) = marks[op.member as usize].replace((at, outside)) {
+                let blurred = !op.end_observed && last_observed >= Some(last);
+                if last_untimed < Some(last) && !blurred {
+                    timing.away = (outside - before) as f32;
+                }
+                timing.consecutive = last + 1 == at && last >= first;
+            }
+        }
+        if op.end_observed {
+            last_observed = Some(at);
+        }
+        timing
+    };
+    rank.ops.iter().enumerate().map(time).collect()
+}
+
+/// What the ranks of one op have in common.
+#[derive(Clone, Copy)]
+struct Typical {
+    wait: f32,
+    least_wait: f32,
+    away: f32,
+}
+
+impl Measured {
+    fn compare(&mut self, index: &Index, lane: usize) {
+        let seats = index.seats_of(lane);
+        let all = || seats.iter().flat_map(|seat| seat.ops.iter().map(move |&op| (seat, op)));
+        let timed = |seat: &Seat, op: u32| !self.timings[seat.rank][op as usize].wait.is_nan();
+        let mut exact = all().filter(|&(seat, op)| timed(seat, op) && !seat.op(op).end_observed);
+        let only_exact = exact.nth(ENOUGH_EXACT * seats.len() - 1).is_some();
+
+        // Positions further back than all the seats' ops together have nothing to compare.
+        let newest = seats.iter().map(|seat| seat.issued).max().unwrap_or(0);
+        let longest: usize = seats.iter().map(|seat| seat.ops.len()).sum();
+        let slot = |seat: &Seat, op: u32| {
+            let record = seat.op(op);
+            let back = newest.checked_sub(seat.position(record))?;
+            let counts = timed(seat, op) && !(only_exact && record.end_observed);
+            (counts && back <= longest as u64).then_some(back as u32)
+        };
+        let slots: Vec<u32> = all().map(|(seat, op)| slot(seat, op).unwrap_or(u32::MAX)).collect();
+        let used =
+            || slots.iter().map(|&slot| slot as usize).filter(|&slot| slot != u32::MAX as usize);
+        let mut ends = vec![0usize; used().max().map_or(0, |last| last + 1)];
+        used().for_each(|slot| ends[slot] += 1);
+        let mut total = 0;
+        for end in &mut ends {
+            total += std::mem::replace(end, total);
+        }
+        let mut values = vec![(0.0, 0.0); total];
+        for ((seat, op), &slot) in all().zip(&slots).filter(|(_, slot)| **slot != u32::MAX) {
+            let timing = &self.timings[seat.rank][op as usize];
+            values[ends[slot as usize]] = (timing.wait, timing.away);
+            ends[slot as usize] += 1;
+        }
+        let starts = [0].into_iter().chain(ends.iter().copied());
+        let typical: Vec<Option<Typical>> =
+            starts.zip(&ends).map(|(start, &end)| typical(&mut values[start..end])).collect();
+
+        let mut slots = slots.into_iter();
+        for seat in seats {
+            let (mut ops, mut late_ops, mut total, mut most) = (0, 0, 0f64, 0f32);
+            for (&op, slot) in seat.ops.iter().zip(slots.by_ref()) {
+                let Some(Some(typical)) = typical.get(slot as usize) else { continue };
+                let timing = &mut self.timings[seat.rank][op as usize];
+                let late = (typical.wait - timing.wait).max(0.0);
+                let noticeable = NOTICEABLE_NS.max(NOTICEABLE_SHARE * typical.wait);
+                (ops, late_ops) = (ops + 1, late_ops + u64::from(late >= noticeable));
+                (total, most) = (total + f64::from(late), most.max(late));
+                let own = if timing.consecutive { late } else { timing.away - typical.away };
+                if !own.is_nan() {
+                    let blame = own.min(late);
+                    timing.blame = if blame >= noticeable { blame } else { 0.0 };
+                    (timing.usual, timing.idle) = (typical.wait, timing.wait - typical.least_wait);
+                }
+            }
+            if let Some(mean_ns) = (total as u64).checked_div(ops) {
+                let (rank, comm) = (index.rank(seat.rank).rank, index.lanes[lane].comm);
+                let (total_ns, max_ns) = (total as u64, most as u64);
+                self.rows.push(Lateness { rank, comm, ops, late_ops, total_ns, mean_ns, max_ns });
+            }
+        }
+    }
+}
+
+/// The medians of (wait, away). Each leans to the side of the punctual, so that of two ranks, or
+/// of two halves, the later is late.
+fn typical(values: &mut [(f32, f32)]) -> Option<Typical> {
+    if values.len() < 2 {
+        return None;
+    }
+    let wait = values.select_nth_unstable_by(values.len() / 2, |a, b| a.0.total_cmp(&b.0)).1.0;
+    let least_wait = values.iter().map(|value| value.0).fold(wait, f32::min);
+    let known = values.iter().filter(|value| !value.1.is_nan()).count();
+    // The NaN used for "unknown" is positive, so it sorts last.
+    let middle = known.saturating_sub(1) / 2;
+    let away = values.select_nth_unstable_by(middle, |a, b| a.1.total_cmp(&b.1)).1.1;
+    Some(Typical { wait, least_wait, away })
+}

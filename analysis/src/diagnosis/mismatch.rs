@@ -1,0 +1,362 @@
+//! Ranks that made different calls at one position.
+
+use std::cmp::Reverse;
+use std::hash::BuildHasher;
+
+use collscope_trace::job::{Call, OpRecord};
+use collscope_trace::{DType, OpKind, ReduceOp};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::index::{Index, Seat};
+use super::shift::Shift;
+use super::verdict::{Finding, Verdict, sorted};
+use super::words;
+
+/// How many mismatches are examined for a skipped or an extra call; the rest are not shown.
+const EXPLAINED: usize = 8;
+
+/// What all ranks of an op must agree on. `None` agrees with anything.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(super) struct Terms {
+    kind: Option<OpKind>,
+    name: Option<u64>,
+    count: Option<u64>,
+    dtype: Option<DType>,
+    reduction: Option<ReduceOp>,
+    root: Option<u32>,
+}
+
+impl Terms {
+    pub fn of(call: &Call) -> Self {
+        use OpKind::{AllToAll, AllToAllV, Barrier, Gather, Other, Recv, Scatter, Send};
+        let kind = call.kind;
+        let uneven = matches!(kind, AllToAllV | Gather | Scatter | Barrier | Other);
+        let name = call.name.as_ref().filter(|_| kind == Other);
+        Self {
+            kind: match kind {
+                AllToAllV => Some(AllToAll),
+                Recv => Some(Send),
+                Other if name.is_none() => None,
+                kind => Some(kind),
+            },
+            name: name.map(|name| FxBuildHasher.hash_one(name)),
+            count: call.count.filter(|_| !uneven && (kind.is_p2p() || call.recv_count.is_none())),
+            dtype: call.dtype.filter(|_| !matches!(kind, Barrier | Other)),
+            reduction: call.reduction.filter(|_| kind.reduces()),
+            root: call.peer.filter(|_| kind.has_root()),
+        }
+    }
+
+    /// What both say together, or the first thing that they disagree on.
+    fn merge(self, other: Self) -> Result<Self, &'static str> {
+        fn one<T: PartialEq>(
+            a: Option<T>,
+            b: Option<T>,
+            what: &'static str,
+        ) -> Result<Option<T>, &'static str> {
+            if a.is_some() && b.is_some() && a != b { Err(what) } else { Ok(a.or(b)) }
+        }
+        Ok(Self {
+            kind: one(self.kind, other.kind, "op")?,
+            name: one(self.name, other.name, "op")?,
+            dtype: one(self.dtype, other.dtype, "dtype")?,
+            count: one(self.count, other.count, "size")?,
+            reduction: one(self.reduction, other.reduction, "reduction")?,
+            root: one(self.root, other.root, "root")?,
+        })
+    }
+}
+
+/// The first disagreement in one lane.
+pub(super) struct Mismatch {
+    pub lane: usize,
+    pub finding: Finding,
+    /// The op completed all the same, and the ranks stayed in step.
+    pub harmless: bool,
+}
+
+/// The first mismatch of each lane, the most telling first. A rank's ops from its `horizon` on
+/// came after it had failed, and start none.
+pub(super) fn find(index: &Index, horizon: impl Fn(usize) -> usize) -> Vec<Mismatch> {
+    let firsts = (0..index.lanes.len()).filter_map(|lane| {
+        let position = if index.lanes[lane].is_transfer {
+            first_in_transfers(index, lane, &horizon)
+        } else {
+            first_in_collectives(index, lane, &horizon)
+        }?;
+        let mut ops = index.seats_of(lane).iter().filter_map(|seat| seat.find(position));
+        Some((ops.next(), lane, position))
+    });
+    let firsts = sorted(firsts).into_iter().enumerate();
+    let mut found: Vec<_> =
+        firsts.filter_map(|(n, (_, lane, at))| describe(index, lane, at, n < EXPLAINED)).collect();
+    break_ties(index, found.iter_mut().map(|mismatch| &mut mismatch.finding));
+    found.sort_by_key(|mismatch| mismatch.finding.culprits.is_empty());
+    found
+}
+
+/// Settles ties by the other findings: a rank that is blamed elsewhere, or that alone is in
+/// several different ties, is the one at odds with the rest.
+pub(super) fn break_ties<'f>(index: &Index, findings: impl Iterator<Item = &'f mut Finding>) {
+    let mut findings: Vec<_> = findings.collect();
+    let mut blamed = sorted(findings.iter().flat_map(|finding| finding.culprits.iter().copied()));
+    let ties = findings.iter().map(|finding| &finding.suspects).filter(|tie| !tie.is_empty());
+    let ties = sorted(ties);
+    if let ([], [first, others @ ..]) = (&blamed[..], &ties[..]) {
+        let in_all = |rank: &u32| others.iter().all(|tie| tie.binary_search(rank).is_ok());
+        let common: Vec<u32> = first.iter().copied().filter(in_all).collect();
+        if common.len() == 1 && !others.is_empty() {
+            blamed = common;
+        }
+    }
+    for finding in &mut findings {
+        let known = finding.suspects.iter().copied();
+        let known: Vec<u32> = known.filter(|rank| blamed.binary_search(rank).is_ok()).collect();
+        if !known.is_empty() && finding.culprits.is_empty() {
+            let records: Vec<usize> = known.iter().filter_map(|&r| index.index_of(r)).collect();
+            let (who, is) = (words::who(index, &records), words::is(known.len()));
+            finding.details.retain(|line| line != NO_MAJORITY);
+            finding.details.insert(0, format!("{who} {is} at odds with other ranks as well"));
+            finding.suspects.clear();
+            finding.culprits = known;
+        }
+    }
+}
+
+/// Why a finding has suspects and no culprit.
+pub(super) const NO_MAJORITY: &str =
+    "no side has a majority, so the records cannot say which is wrong";
+
+fn first_in_transfers(index: &Index, lane: usize, horizon: impl Fn(usize) -> usize) -> Option<u64> {
+    let [one, other] = index.seats_of(lane) else { return None };
+    // Ends that were only lined up are known to face each other just where both have stopped.
+    let ops =
+        if index.lanes[lane].exact { &one.ops } else { one.ops_from(one.completed).get(..1)? };
+    let positions = ops.iter().take_while(|&&op| (op as usize) < horizon(one.rank));
+    positions.map(|&op| one.position(one.op(op))).find(|&position| {
+        let facing = other.find(position).filter(|&op| (op as usize) < horizon(other.rank));
+        let pair = one.at(position).zip(facing.map(|op| other.op(op)));
+        pair.is_some_and(|(a, b)| {
+            let (send, recv) = if a.call.kind == OpKind::Send { (a, b) } else { (b, a) };
+            // Some libraries let a message arrive in a larger buffer.
+            let fitted = recv.state.is_complete()
+                && send.call.dtype == recv.call.dtype
+                && send.call.count <= recv.call.count;
+            let certain = index.lanes[lane].exact || !is_running(index, [one, other]);
+            certain && !fitted && Terms::of(&a.call).merge(Terms::of(&b.call)).is_err()
+        })
+    })
+}
+
+/// Whether the seats' ranks stand at different collectives that one of them has finished, as
+/// records do that were taken at different moments.
+fn is_running(index: &Index, [one, other]: [&Seat; 2]) -> bool {
+    index.collective_seats(one.rank).any(|seat| {
+        let seat = &index.seats[seat];
+        let peer = index.seat_in(seat.lane, other.rank);
+        peer.is_some_and(|peer| peer.completed != seat.completed)
+    })
+}
+
+/// What the ranks have said so far of one position.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    terms: Terms,
+    /// How many ranks gave what they send and receive in total, and the difference.
+    totals: (usize, u64),
+    /// The same for sizes per peer, weighted so that only equal pairs cancel.
+    pairs: (usize, u64),
+}
+
+fn first_in_collectives(
+    index: &Index,
+    lane: usize,
+    horizon: impl Fn(usize) -> usize,
+) -> Option<u64> {
+    let seats = index.seats_of(lane);
+    if seats.len() < 2 {
+        return None;
+    }
+    let places = sorted(seats.iter().filter_map(|seat| seat.member?.comm_rank));
+    let mut tallies: FxHashMap<u64, Tally> = FxHashMap::default();
+    let mut first = None;
+    for seat in seats {
+        let mut balances: FxHashMap<*const Call, u64> = FxHashMap::default();
+        let horizon = horizon(seat.rank);
+        for op in seat.ops.iter().filter(|&&op| (op as usize) < horizon).map(|&op| seat.op(op)) {
+            let (position, call) = (seat.position(op), &*op.call);
+            if first.is_some_and(|first| position >= first) {
+                break;
+            }
+            let tally = tallies.entry(position).or_default();
+            match tally.terms.merge(Terms::of(call)) {
+                Ok(terms) => tally.terms = terms,
+                Err(_) => first = Some(position),
+            }
+            if call.kind != OpKind::AllToAllV {
+                continue;
+            }
+            let add = |sum: (usize, u64), more: u64| (sum.0 + 1, sum.1.wrapping_add(more));
+            if let Some((sent, received)) = call.count.zip(call.recv_count) {
+                tally.totals = add(tally.totals, sent.wrapping_sub(received));
+            }
+            if let Some(place) = place_of(seat).filter(|_| call.peer_counts.is_some()) {
+                let balance = balances.entry(call).or_insert_with(|| balance(call, place, &places));
+                tally.pairs = add(tally.pairs, *balance);
+            }
+        }
+    }
+    let size = index.comm_of(lane).size.map(|size| size as usize);
+    let unbalanced = tallies.iter().filter(|(_, Tally { totals, pairs, .. })| {
+        (Some(totals.0) == size && totals.1 != 0) || (pairs.0 == seats.len() && pairs.1 != 0)
+    });
+    unbalanced.map(|(&position, _)| position).chain(first).min()
+}
+
+fn place_of(seat: &Seat) -> Option<u32> {
+    seat.member?.comm_rank
+}
+
+/// What a call sends to a place and receives from it.
+fn exchange(call: &Call, place: u32) -> (u64, u64) {
+    let at = |counts: &[u64]| counts.get(place as usize).copied().unwrap_or(0);
+    call.peer_counts.as_ref().map_or((0, 0), |counts| (at(&counts.send), at(&counts.recv)))
+}
+
+/// A sum that is 0 over all ranks when every pair agrees, so that no op costs ranks squared.
+fn balance(call: &Call, own: u32, places: &[u32]) -> u64 {
+    // SplitMix64's finaliser: with a linear hash, errors around a cycle of ranks would cancel.
+    let weight = |from: u32, to: u32| {
+        let x = (u64::from(from) << 32 | u64::from(to)).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb) | 1
+    };
+    places.iter().fold(0u64, |sum, &peer| {
+        let (sent, received) = exchange(call, peer);
+        let sum = sum.wrapping_add(sent.wrapping_mul(weight(own, peer)));
+        sum.wrapping_sub(received.wrapping_mul(weight(peer, own)))
+    })
+}
+
+type Vote<'s, 'a> = (&'s Seat<'a>, &'a OpRecord);
+
+fn describe(index: &Index, lane: usize, position: u64, explain: bool) -> Option<Mismatch> {
+    let seats = index.seats_of(lane).iter();
+    let votes: Vec<Vote> = seats.filter_map(|seat| Some((seat, seat.at(position)?))).collect();
+    let sides = sides(&votes);
+    let (usual, usual_op) = *sides.first()?.1.first()?;
+    let number = words::number(index.rank(usual.rank), usual_op);
+    let place = format!("#{number} on {}", words::comm(index, lane));
+    let globals = |votes: &[Vote]| index.globals(votes.iter().map(|vote| vote.0.rank));
+    let mut harmless = votes.iter().all(|vote| vote.1.state.is_complete());
+
+    let finding = match &sides[..] {
+        [(usual_terms, most), (odd_terms, next), ..] => {
+            let what = usual_terms.merge(*odd_terms).err().unwrap_or("call");
+            let mut finding = if most.len() > next.len() {
+                let odd: Vec<Vote> = sides[1..].iter().flat_map(|side| side.1.clone()).collect();
+                let odd = globals(&odd);
+                let (ranks, verb) =
+                    (words::ranks(&odd), words::agree(odd.len(), "differs", "differ"));
+                let summary = format!("{ranks} {verb} from the rest in the {what} of {place}");
+                Finding::new(Verdict::Mismatch, summary).blaming(odd)
+            } else {
+                let all = globals(&votes);
+                let summary = format!("{} disagree on the {what} of {place}", words::ranks(&all));
+                Finding::new(Verdict::Mismatch, summary).suspecting(all)
+            };
+            let calls = sides.iter().flat_map(|side| &side.1).map(|(seat, op)| {
+                (words::call(index, seat.rank, op) + &words::site(op), seat.rank)
+            });
+            finding.details = words::by_text(calls, |ranks, call| {
+                let op = index.seat_in(lane, ranks[0]).and_then(|seat| seat.at(position));
+                let line = format!("{}: {call}", words::who(index, ranks));
+                [line].into_iter().chain(op.into_iter().flat_map(words::callers)).collect()
+            });
+            if let Some(shift) = explain.then(|| Shift::find(next[0].0, usual, position)).flatten()
+            {
+                finding.details.push(format!("as if {}", shift.describe(index, &globals(next))));
+                harmless = false;
+            }
+            finding.details.extend(finding.culprits.is_empty().then(|| NO_MAJORITY.to_owned()));
+            finding
+        }
+        _ => uneven_exchange(index, &votes, &place),
+    };
+    let completed = votes.iter().all(|vote| vote.1.state.is_complete());
+    let silent = completed.then(|| "the op completed without an error, on wrong data".to_owned());
+    let finding = finding.with(silent).about(index, usual, Some(usual_op));
+    Some(Mismatch { lane, finding, harmless })
+}
+
+/// The groups of ranks that agree, the largest first.
+fn sides<'s, 'a>(votes: &[Vote<'s, 'a>]) -> Vec<(Terms, Vec<Vote<'s, 'a>>)> {
+    let mut exact: FxHashMap<Terms, Vec<Vote>> = FxHashMap::default();
+    for &vote in votes {
+        exact.entry(Terms::of(&vote.1.call)).or_default().push(vote);
+    }
+    let by_size = |side: &(Terms, Vec<Vote>)| (Reverse(side.1.len()), side.1[0].0.rank);
+    let mut exact = Vec::from_iter(exact);
+    exact.sort_by_key(by_size);
+    // Ranks whose records lack a term join the largest side that they do not contradict.
+    let mut sides: Vec<(Terms, Vec<Vote>)> = Vec::new();
+    for (terms, votes) in exact {
+        let mut largest = sides.iter_mut().take(EXPLAINED);
+        match largest.find_map(|side| Some((side.0.merge(terms).ok()?, side))) {
+            Some((merged, side)) => {
+                side.0 = merged;
+                side.1.extend(votes);
+            }
+            None => sides.push((terms, votes)),
+        }
+    }
+    sides.sort_by_key(by_size);
+    sides
+}
+
+/// An all-to-all in which what is sent is not what is expected.
+fn uneven_exchange(index: &Index, votes: &[Vote], place: &str) -> Finding {
+    let detailed = votes.iter().filter(|vote| vote.1.call.peer_counts.is_some());
+    let detailed: Vec<_> = detailed
+        .filter_map(|(seat, op)| Some((index.rank(seat.rank).rank, place_of(seat)?, &*op.call)))
+        .collect();
+    let mut details = Vec::new();
+    let mut pairs = Vec::new();
+    for &(from, from_place, sender) in &detailed {
+        for &(to, to_place, receiver) in &detailed {
+            let (sent, expected) = (exchange(sender, to_place).0, exchange(receiver, from_place).1);
+            if sent != expected {
+                pairs.push([from.min(to), from.max(to)]);
+                details.extend((pairs.len() <= EXPLAINED).then(|| {
+                    format!(
+                        "rank {from} sends {sent} elements to rank {to}, which expects {expected}"
+                    )
+                }));
+            }
+        }
+    }
+    let pairs = sorted(pairs);
+    let Some(first) = pairs.first() else {
+        let total = |of: fn(&Call) -> Option<u64>| -> u128 {
+            votes.iter().filter_map(|vote| of(&vote.1.call)).map(u128::from).sum()
+        };
+        let (sent, expected) = (total(|call| call.count), total(|call| call.recv_count));
+        let summary =
+            format!("alltoall {place} sends {sent} elements in all, but expects {expected}");
+        let why = "the records have no sizes per peer, so they cannot say which pair disagrees";
+        return Finding::new(Verdict::Mismatch, summary).with([why.to_owned()]);
+    };
+    let common =
+        sorted(first.iter().copied().filter(|rank| pairs.iter().all(|p| p.contains(rank))));
+    let finding = if let [rank] = common[..] {
+        let summary =
+            format!("rank {rank} differs from its peers in the sizes of alltoall {place}");
+        Finding::new(Verdict::Mismatch, summary).blaming([rank])
+    } else {
+        let all = sorted(pairs.iter().flatten().copied());
+        let summary = format!("{} disagree on the sizes of alltoall {place}", words::ranks(&all));
+        details.push(NO_MAJORITY.to_owned());
+        Finding::new(Verdict::Mismatch, summary).suspecting(all)
+    };
+    finding.with(details)
+}

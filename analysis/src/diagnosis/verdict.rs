@@ -1,0 +1,296 @@
+//! The answer, and how it reads.
+
+use std::fmt;
+
+use collscope_trace::Job;
+use collscope_trace::text::printable;
+use serde::{Serialize, Serializer};
+
+use super::words;
+
+/// How many findings the text shows. The JSON has them all.
+const FINDINGS_SHOWN: usize = 5;
+
+/// The root cause, or that there is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Everything issued is known to have finished, in agreement.
+    Healthy,
+    /// A live job that is making progress.
+    Running,
+    /// Ranks disagree about one op.
+    Mismatch,
+    /// Others wait for ranks that never issued the op.
+    MissingRank,
+    /// Others wait for ranks that died or froze first, or left no record.
+    DeadRank,
+    /// A rank is stuck in an op that its peers have finished.
+    StalledRank,
+    /// Ranks wait for each other in a cycle.
+    Deadlock,
+    /// All entered and none finished: the library or the network.
+    AllStuck,
+    /// Ops finish, but the same ranks keep the others waiting.
+    Straggler,
+    /// The input cannot tell.
+    Inconclusive,
+}
+
+impl Verdict {
+    /// Every verdict.
+    pub const ALL: &'static [Self] = &[
+        Self::Healthy,
+        Self::Running,
+        Self::Mismatch,
+        Self::MissingRank,
+        Self::DeadRank,
+        Self::StalledRank,
+        Self::Deadlock,
+        Self::AllStuck,
+        Self::Straggler,
+        Self::Inconclusive,
+    ];
+
+    /// The name used in output.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Running => "running",
+            Self::Mismatch => "mismatch",
+            Self::MissingRank => "missing_rank",
+            Self::DeadRank => "dead_rank",
+            Self::StalledRank => "stalled_rank",
+            Self::Deadlock => "deadlock",
+            Self::AllStuck => "all_stuck",
+            Self::Straggler => "straggler",
+            Self::Inconclusive => "inconclusive",
+        }
+    }
+
+    /// Whether something is known to be wrong with the job.
+    pub fn is_fault(self) -> bool {
+        !matches!(self, Self::Healthy | Self::Running | Self::Inconclusive)
+    }
+}
+
+/// What a [`Finding`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FindingKind {
+    /// What would be, or is, the job's verdict.
+    Verdict(Verdict),
+    /// Time is lost to late ranks, but not always to the same ones.
+    RotatingLateness,
+    /// Ranks seem late by their clocks, which may be all that is off.
+    ApparentLateness,
+    /// Ops finished after their timeout.
+    FinishedLate,
+    /// Ranks left no record.
+    NoRecord,
+    /// Records end before ops that their ranks are known to have reached.
+    StaleRecord,
+    /// Ranks stopped without shutting down.
+    NoHeartbeat,
+    /// The library reported an error.
+    LibraryError,
+    /// Calls are in an order that deadlocks unless they run at the same time.
+    RiskyOrder,
+}
+
+impl FindingKind {
+    /// The name used in output.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Verdict(verdict) => verdict.name(),
+            Self::RotatingLateness => "rotating_lateness",
+            Self::ApparentLateness => "apparent_lateness",
+            Self::FinishedLate => "finished_late",
+            Self::NoRecord => "no_record",
+            Self::StaleRecord => "stale_record",
+            Self::NoHeartbeat => "no_heartbeat",
+            Self::LibraryError => "library_error",
+            Self::RiskyOrder => "risky_order",
+        }
+    }
+}
+
+impl From<Verdict> for FindingKind {
+    fn from(verdict: Verdict) -> Self {
+        Self::Verdict(verdict)
+    }
+}
+
+macro_rules! shown_by_name {
+    ($($kind:ty),+) => {$(
+        impl fmt::Display for $kind {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl Serialize for $kind {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.name())
+            }
+        }
+    )+};
+}
+shown_by_name!(Verdict, FindingKind);
+
+/// One thing that the records show.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What it is about.
+    pub kind: FindingKind,
+    /// The finding in one line. It may quote the input, so escape it for its medium.
+    pub summary: String,
+    /// The evidence, a line each. A line that starts with spaces continues the one above.
+    pub details: Vec<String>,
+    /// The global ranks that it blames, sorted.
+    pub culprits: Vec<u32>,
+    /// The global ranks that it cannot choose between, sorted.
+    pub suspects: Vec<u32>,
+    /// The communicator's name or id, if it is about one.
+    pub comm: Option<String>,
+    /// The op's number as the summary gives it, if it is about one.
+    pub seq: Option<u64>,
+}
+
+impl Finding {
+    pub(super) fn new(kind: impl Into<FindingKind>, summary: String) -> Self {
+        Self {
+            kind: kind.into(),
+            summary,
+            details: Vec::new(),
+            culprits: Vec::new(),
+            suspects: Vec::new(),
+            comm: None,
+            seq: None,
+        }
+    }
+
+    pub(super) fn blaming(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
+        self.culprits = sorted(ranks);
+        self
+    }
+
+    pub(super) fn suspecting(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
+        self.suspects = sorted(ranks);
+        self
+    }
+
+    pub(super) fn with(mut self, details: impl IntoIterator<Item = String>) -> Self {
+        self.details.extend(details);
+        self
+    }
+}
+
+/// An op that a rank waits in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct StuckOp {
+    /// The global rank.
+    pub rank: u32,
+    /// The op's index in that rank's `ops`.
+    pub op: usize,
+}
+
+/// What became of a job, and who is to blame. Its `Display` text leads with the answer.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// The root cause.
+    pub verdict: Verdict,
+    /// The global ranks at fault, sorted.
+    pub culprits: Vec<u32>,
+    /// The global ranks that the evidence points to but cannot convict, sorted.
+    pub suspects: Vec<u32>,
+    /// The culprits' hosts, where known, sorted.
+    pub culprit_hosts: Vec<String>,
+    /// Never empty. The first states the verdict.
+    pub findings: Vec<Finding>,
+    /// The ops that ranks are stuck in, sorted.
+    #[serde(skip)]
+    pub stuck: Vec<StuckOp>,
+}
+
+impl Diagnosis {
+    /// The first of `causes` gives the verdict, and all of them the culprits. `notes` blame nobody.
+    pub(super) fn new(job: &Job, mut causes: Vec<Finding>, mut notes: Vec<Finding>) -> Self {
+        let identified = |&rank: &u32| job.rank(rank).is_none_or(|rank| rank.identified);
+        let mut named =
+            causes.iter().flat_map(|cause| cause.culprits.iter().chain(&cause.suspects));
+        if !named.all(identified) {
+            let summary = "the input does not say which rank is which".to_owned();
+            notes.splice(..0, causes);
+            causes = vec![Finding::new(Verdict::Inconclusive, summary).with(words::advice(job))];
+        }
+        let verdict = match causes.first().map(|cause| cause.kind) {
+            Some(FindingKind::Verdict(verdict)) => verdict,
+            _ => Verdict::Inconclusive,
+        };
+        let culprits = sorted(causes.iter().flat_map(|cause| &cause.culprits).copied());
+        let mut suspects = sorted(causes.iter().flat_map(|cause| &cause.suspects).copied());
+        suspects.retain(|rank| culprits.binary_search(rank).is_err());
+        let hosts = sorted(culprits.iter().filter_map(|&rank| job.rank(rank)?.host.as_deref()));
+        for note in &mut notes {
+            note.suspects = sorted(note.culprits.drain(..).chain(note.suspects.iter().copied()));
+        }
+        causes.append(&mut notes);
+        Self {
+            verdict,
+            culprits,
+            suspects,
+            culprit_hosts: hosts.into_iter().map(str::to_owned).collect(),
+            findings: causes,
+            stuck: Vec::new(),
+        }
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut findings = self.findings.iter();
+        let Some(first) = findings.next() else {
+            return writeln!(f, "{}", self.verdict);
+        };
+        if first.culprits != self.culprits {
+            let ranks = words::ranks(&self.culprits);
+            writeln!(f, "{}: {ranks} {} at fault", self.verdict, words::is(self.culprits.len()))?;
+        }
+        write_finding(f, "", first, usize::MAX)?;
+        for finding in findings.by_ref().take(FINDINGS_SHOWN - 1) {
+            let blames = !finding.culprits.is_empty();
+            write_finding(f, if blames { "" } else { "also " }, finding, 4)?;
+        }
+        if findings.len() > 0 {
+            writeln!(
+                f,
+                "and {} more (--json lists them)",
+                words::count(findings.len(), "finding")
+            )?;
+        }
+        if !self.suspects.is_empty() {
+            writeln!(f, "suspects: {}", words::ranks(&self.suspects))?;
+        }
+        if !self.culprit_hosts.is_empty() && self.culprits.len() > 1 {
+            writeln!(f, "culprits' hosts: {}", printable(&words::list(&self.culprit_hosts)))?;
+        }
+        Ok(())
+    }
+}
+
+fn write_finding(f: &mut fmt::Formatter<'_>, lead: &str, of: &Finding, most: usize) -> fmt::Result {
+    writeln!(f, "{lead}{}: {}", of.kind, printable(&of.summary))?;
+    of.details.iter().take(most).try_for_each(|line| writeln!(f, "  {}", printable(line)))
+}
+
+/// Sorted, and each once.
+pub(super) fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut items: Vec<T> = items.into_iter().collect();
+    items.sort_unstable();
+    items.dedup();
+    items
+}
