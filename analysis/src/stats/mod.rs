@@ -2,6 +2,7 @@
 
 mod fold;
 mod latency;
+mod position;
 mod profile;
 mod row;
 #[cfg(test)]
@@ -9,5 +10,6 @@ mod tests;
 
 pub use fold::{CommGroup, fold};
 pub use latency::{histogram, merge, quantile_ns, quantiles_ns};
-pub use profile::{Profile, profile};
+pub use position::{Position, is_unfinished, state_name};
+pub use profile::{Profile, op_bytes, profile};
 pub use row::{Kind, ProfileRow, Sampling, Totals};

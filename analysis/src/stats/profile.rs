@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use collscope_trace::job::{CommId, History, Rank};
+use collscope_trace::job::{Comm, CommId, History, OpRecord, Rank};
 use collscope_trace::{Job, SizeClass};
 use rustc_hash::FxHashMap;
 
@@ -73,16 +73,20 @@ pub fn profile(job: &Job) -> Profile {
     profile
 }
 
+/// An op's size, if it is known. That of an allgather, say, depends on the number of ranks.
+pub fn op_bytes(comm: &Comm, op: &OpRecord) -> Option<u64> {
+    match comm.size {
+        Some(size) => op.call.bytes(size),
+        None => op.call.bytes(1).filter(|&bytes| Some(bytes) == op.call.bytes(2)),
+    }
+}
+
 /// Counts a rank's ops on the communicators for which its source keeps no totals.
 fn count_ops(job: &Job, rank: &Rank) -> FxHashMap<(CommId, Kind), (Totals, Vec<Timed>)> {
     let mut counted: FxHashMap<_, (Totals, Vec<Timed>)> = FxHashMap::default();
     for op in rank.ops.iter().filter(|op| rank.member_of(op).rows.is_empty()) {
         let comm = rank.member_of(op).comm;
-        let bytes = match job.comm(comm).size {
-            Some(size) => op.call.bytes(size),
-            // The size of an allgather, say, depends on the number of ranks.
-            None => op.call.bytes(1).filter(|&bytes| Some(bytes) == op.call.bytes(2)),
-        };
+        let bytes = op_bytes(job.comm(comm), op);
         let kind =
             Kind { op: op.call.kind, size: bytes.map(SizeClass::of), algo: op.call.algo.clone() };
         let (totals, timed) = counted.entry((comm, kind)).or_default();
