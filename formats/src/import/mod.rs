@@ -1,10 +1,14 @@
 //! Reads files of every supported format into one [`Job`]. `docs/inputs.md` describes them.
 
+mod calls;
 mod combine;
 mod files;
 mod limits;
+mod lines;
+mod log;
 mod open;
 mod plain;
+mod rccl;
 mod read;
 mod torch;
 
@@ -17,7 +21,7 @@ use rayon::prelude::*;
 
 /// What is looked for, for the error that says that none of it was found.
 const FORMATS: &str = "\
-looked for, also gzipped:
+looked for:
   - collscope's record files, dumps and call logs (set COLLSCOPE_DIR)
   - PyTorch Flight Recorder dumps, pickle or JSON (set TORCH_FR_DUMP_TEMP_FILE)
   - logs with PyTorch's \"Watchdog caught collective operation timeout\" lines

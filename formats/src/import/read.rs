@@ -1,16 +1,20 @@
 //! Tells each file's format by its content, and reads it.
 
+use std::fmt::Display;
 use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
 use rustc_hash::FxHashSet;
 
+use super::calls::Process;
 use super::files::{File, Pattern};
 use super::limits::MAX_DUMP_BYTES;
+use super::log::watchdog::Report;
 use super::open::{Content, describe};
 use super::plain::pickle::is_pickle;
 use super::torch::{self, Dump, Encoding};
+use super::{log, rccl};
 
 /// The most files that get a warning each.
 const MOST_NAMED: usize = 50;
@@ -22,7 +26,11 @@ enum Held {
     Unrelated,
     /// Its format is known, but none of it can be used.
     Nothing,
+    /// One of collscope's own files, which are read together later.
+    Record,
     Dump(Box<Dump>),
+    Rccl(Box<Process>),
+    Log(Vec<Process>, Vec<Report>),
 }
 
 /// What came of reading one file.
@@ -34,7 +42,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    fn unusable(why: impl std::fmt::Display) -> Self {
+    fn unusable(why: impl Display) -> Self {
         Self { held: Held::Nothing, faults: vec![format!("left out: {why}")] }
     }
 }
@@ -42,10 +50,14 @@ impl Outcome {
 /// What all the files hold, by format.
 #[derive(Default)]
 pub struct Found {
+    pub records: Vec<File>,
     pub dumps: Vec<Dump>,
+    pub rccl: Vec<Process>,
+    pub nccl: Vec<Process>,
+    pub watchdog: Vec<(File, Vec<Report>)>,
 }
 
-/// Reads one file. `buffer` is scratch space, and `advance` is told of every byte of the file.
+/// Reads one file. `buffer` is scratch space, and `advance` is told of the bytes that are done.
 pub fn file(
     file: &File,
     shared: &torch::Shared,
@@ -61,7 +73,9 @@ pub fn file(
         Err(error) if error.kind() == ErrorKind::NotFound => Outcome::default(),
         Err(error) => Outcome::unusable(error),
     };
-    advance(left);
+    if !matches!(outcome.held, Held::Record) {
+        advance(left);
+    }
     outcome
 }
 
@@ -72,19 +86,51 @@ fn content(content: Content, file: &File, shared: &torch::Shared, buffer: &mut V
         [b'{' | b'[', ..] => Some(Encoding::Json),
         _ => None,
     };
-    if let Some(encoding) = encoding.filter(|&encoding| torch::has_dump_keys(head, encoding)) {
-        return dump(content, encoding, file, shared, buffer);
-    }
-    Outcome::default()
+    let rccl = if is_record(head) {
+        return match content.compressed {
+            true => Outcome::unusable("collscope maps its own files, so decompress it first"),
+            false => Outcome { held: Held::Record, faults: Vec::new() },
+        };
+    } else if rccl::binary::is_record(head) {
+        rccl::binary::read(content.into_reader(), file)
+    } else if let Some(encoding) = encoding.filter(|&kind| torch::has_dump_keys(head, kind)) {
+        return dump(content, encoding, file, shared, buffer).unwrap_or_else(Outcome::unusable);
+    } else if rccl::text::is_text(head) {
+        rccl::text::read(content.into_reader(), file)
+    } else if rccl::text::is_json(head) {
+        match read_whole(content, file, buffer) {
+            Ok(None) => rccl::text::read_json(buffer, file),
+            Ok(Some(why)) | Err(why) => return Outcome::unusable(why),
+        }
+    } else if is_text(head) {
+        let log::Log { processes, reports, faults } = log::read(content.into_reader(), file);
+        let unrelated = processes.is_empty() && reports.is_empty() && faults.is_empty();
+        let held = if unrelated { Held::Unrelated } else { Held::Log(processes, reports) };
+        return Outcome { held, faults };
+    } else {
+        return Outcome::default();
+    };
+    let faults = rccl.fault.map(|fault| {
+        format!("damaged RCCL log: {fault}; {} of its calls were read", rccl.process.records.len())
+    });
+    Outcome { held: Held::Rccl(Box::new(rccl.process)), faults: Vec::from_iter(faults) }
 }
 
-fn dump(
+fn is_record(_: &[u8]) -> bool {
+    false
+}
+
+/// A log on a network file system may have holes, so a few NULs do not make a file binary.
+fn is_text(head: &[u8]) -> bool {
+    !head.contains(&0) || memchr::memmem::find(head, b"NCCL").is_some()
+}
+
+/// Reads a file into `buffer`. Returns why its bytes cannot be trusted, if so.
+fn read_whole(
     content: Content,
-    encoding: Encoding,
     file: &File,
-    shared: &torch::Shared,
     buffer: &mut Vec<u8>,
-) -> Outcome {
+) -> Result<Option<String>, String> {
     let limit = MAX_DUMP_BYTES as u64;
     let mut broken = None;
     buffer.clear();
@@ -94,39 +140,62 @@ fn dump(
     }
     if file.bytes.max(buffer.len() as u64) > limit {
         *buffer = Vec::new();
-        return Outcome::unusable(format!(
-            "it is beyond the limit of {} MiB for a dump",
-            limit >> 20
-        ));
+        return Err(format!("it is beyond the limit of {} MiB for a dump", limit >> 20));
     }
+    // What comes before a cut is sound, but a failed checksum puts every byte in doubt.
+    Ok(broken.filter(|error| error.kind() != ErrorKind::UnexpectedEof).as_ref().map(describe))
+}
+
+fn dump(
+    content: Content,
+    encoding: Encoding,
+    file: &File,
+    shared: &torch::Shared,
+    buffer: &mut Vec<u8>,
+) -> Result<Outcome, String> {
+    let untrusted = read_whole(content, file, buffer)?;
     let mut dump = torch::read(buffer, encoding, file, shared);
-    if let Some(error) = broken.filter(|error| error.kind() != ErrorKind::UnexpectedEof) {
-        // A failed checksum puts every byte in doubt.
-        dump.discard(describe(&error));
+    if let Some(why) = untrusted {
+        dump.discard(why);
     }
     let faults = dump.fault.iter().map(|fault| {
         format!("damaged PyTorch dump: {fault}; {} of its ops were read", dump.ops.len())
     });
-    Outcome { faults: faults.collect(), held: Held::Dump(Box::new(dump)) }
+    Ok(Outcome { faults: faults.collect(), held: Held::Dump(Box::new(dump)) })
 }
 
 /// Sorts what the files hold by format, and warns of the damaged ones.
 pub fn sort(files: &[File], outcomes: Vec<Outcome>, warnings: &mut Vec<String>) -> Found {
-    // An empty or unreadable file is unrelated, unless it is named like the dumps beside it.
+    // An empty or unreadable file is unrelated, unless it is named like the ranks' files beside it.
     let kin = |file: &File| (file.path.parent().map(Path::to_owned), Pattern::of(&file.path).text);
-    let per_rank = files.iter().zip(&outcomes).filter(|(_, o)| matches!(o.held, Held::Dump(_)));
-    let families: FxHashSet<_> = per_rank.map(|(file, _)| kin(file)).collect();
+    let family = |(file, outcome): (&File, &Outcome)| {
+        matches!(outcome.held, Held::Dump(_) | Held::Rccl(_)).then(|| kin(file))
+    };
+    let families: FxHashSet<_> = files.iter().zip(&outcomes).filter_map(family).collect();
+    let is_ours = |file: &File| {
+        let ends = [".record", ".dump", ".calls"];
+        ends.iter().any(|end| file.path.to_string_lossy().ends_with(end))
+    };
+    let has_ours = outcomes.iter().any(|outcome| matches!(outcome.held, Held::Record));
 
     let mut found = Found::default();
     let mut faults = Vec::new();
     for (file, mut outcome) in files.iter().zip(outcomes) {
         match outcome.held {
-            Held::Unrelated if file.named || families.contains(&kin(file)) => {
-                let why = if file.bytes == 0 { "it is empty" } else { "it holds no records" };
-                outcome.faults.push(format!("left out: {why}"));
+            Held::Unrelated => {
+                if file.named || families.contains(&kin(file)) || has_ours && is_ours(file) {
+                    let why = if file.bytes == 0 { "it is empty" } else { "it holds no records" };
+                    outcome.faults.push(format!("left out: {why}"));
+                }
             }
-            Held::Unrelated | Held::Nothing => {}
+            Held::Nothing => {}
+            Held::Record => found.records.push(file.clone()),
             Held::Dump(dump) => found.dumps.push(*dump),
+            Held::Rccl(process) => found.rccl.push(*process),
+            Held::Log(processes, reports) => {
+                found.nccl.extend(processes);
+                found.watchdog.extend((!reports.is_empty()).then(|| (file.clone(), reports)));
+            }
         }
         if !outcome.faults.is_empty() {
             faults.push(format!("{}: {}", file.path.display(), outcome.faults.join("; ")));

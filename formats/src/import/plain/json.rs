@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use super::{Document, STREAMED_KEY, Sink, Span, Tree, Value};
+use super::{Document, Sink, Span, Tree, Value};
 use crate::import::limits::MAX_NESTING;
 
 /// Reads JSON of less than 4 GiB.
@@ -90,7 +90,8 @@ impl<'a, S: Sink> Visitor<'a> for Seed<'_, 'a, '_, S> {
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
-        Ok(i64::try_from(value).map_or(Value::None, Value::Int))
+        // Ids use all 64 bits. As a count or a time, a negative number is refused.
+        Ok(Value::Int(value as i64))
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
@@ -127,7 +128,7 @@ impl<'a, S: Sink> Visitor<'a> for Seed<'_, 'a, '_, S> {
     fn visit_map<A: MapAccess<'a>>(mut self, mut pairs: A) -> Result<Value, A::Error> {
         let from = self.reader.stack.len();
         while let Some(key) = pairs.next_key_seed(self.inner(false)?)? {
-            let streamed = self.depth == 0 && self.reader.tree.bytes(key) == Some(STREAMED_KEY);
+            let streamed = self.depth == 0 && self.reader.tree.bytes(key) == Some(S::KEY);
             let value = pairs.next_value_seed(self.inner(streamed)?)?;
             self.reader.stack.extend([key, value]);
             if self.depth == 0 {

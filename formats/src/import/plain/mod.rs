@@ -1,15 +1,12 @@
 //! Plain data (numbers, strings, lists and dicts), read from a pickle or from JSON.
 //!
-//! Both readers stream: each item of the root's `entries` list, or of a root that is a list, goes
+//! Both readers stream: each item of the root's one long list, or of a root that is a list, goes
 //! to a [`Sink`] as soon as it is whole, and its memory is used again for the next.
 
 pub mod json;
 pub mod pickle;
 
 use super::limits::MAX_VALUES;
-
-/// The key of the list that is streamed.
-const STREAMED_KEY: &[u8] = b"entries";
 
 /// One value. Strings and containers point into a [`Tree`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +46,9 @@ impl Span {
 
 /// Takes the streamed items. An error ends the read.
 pub trait Sink {
+    /// The root's key for the list that is streamed.
+    const KEY: &'static [u8];
+
     fn item(&mut self, tree: &Tree<'_>, item: Value) -> Result<(), String>;
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The opcodes that name or call Python objects are refused, so nothing is ever executed.
 
-use super::{Document, Level, STREAMED_KEY, Sink, Span, Tree, Value};
+use super::{Document, Level, Sink, Span, Tree, Value};
 use crate::import::limits::{MAX_NESTING, MAX_VALUES};
 
 const CUT_SHORT: &str = "it is cut short";
@@ -13,12 +13,12 @@ pub fn is_pickle(head: &[u8]) -> bool {
 }
 
 /// Reads a pickle of less than 4 GiB.
-pub fn read<'a>(input: &'a [u8], sink: &mut impl Sink) -> Document<'a> {
+pub fn read<'a, S: Sink>(input: &'a [u8], sink: &mut S) -> Document<'a> {
     let mut machine = Machine { tree: Tree { input, ..Tree::default() }, ..Machine::default() };
     match machine.run(sink) {
         Ok(root) => {
             let tree = machine.tree;
-            let rest = tree.list(tree.get(root, STREAMED_KEY).unwrap_or(root));
+            let rest = tree.list(tree.get(root, S::KEY).unwrap_or(root));
             let fault = rest.iter().try_for_each(|item| sink.item(&tree, *item)).err();
             Document { tree, root, fault }
         }
@@ -138,11 +138,11 @@ impl Machine<'_> {
 
     /// As a dict begins: if it is to be streamed, the one before it is whole and can go.
     #[inline]
-    fn stream(&mut self, sink: &mut impl Sink) -> Result<(), String> {
+    fn stream<S: Sink>(&mut self, sink: &mut S) -> Result<(), String> {
         let (list, mark) = match (&self.marks[..], &self.stack[..]) {
             ([1], [list, ..]) => (*list, 1),
             (&[1, mark], stack) if mark >= 3 && mark <= stack.len() => {
-                if self.tree.bytes(stack[mark - 2]) != Some(STREAMED_KEY) {
+                if self.tree.bytes(stack[mark - 2]) != Some(S::KEY) {
                     return Ok(());
                 }
                 (stack[mark - 1], mark)

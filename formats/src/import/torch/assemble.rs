@@ -75,8 +75,8 @@ pub fn add(mut dumps: Vec<Dump>, job: &mut JobBuilder) {
             lists_all_groups.extend(dump.rank);
         }
         rank.identified = dump.rank.is_some();
-        rank.may_be_stale = dump.fault.is_some();
-        rank.as_of = dump.span().map(|span| span.1).filter(|_| rank.may_be_stale);
+        // A dump says neither when it was taken nor whether the job went on.
+        rank.may_be_stale = true;
         (rank.path, rank.host, rank.ops) = (Some(dump.path), dump.host, dump.ops);
         match ranks.last_mut() {
             Some(same) if same.rank == rank.rank => {

@@ -88,6 +88,9 @@ pub fn call(op: &str, inputs: &[u64], outputs: &[u64]) -> Call {
         _ if op.contains("sparse") => None,
         _ => total(inputs).or(total(outputs)),
     };
+    if call.count.is_none() && matches!(call.kind, OpKind::AllGather | OpKind::ReduceScatter) {
+        call.recv_count = total(outputs);
+    }
     if call.kind == OpKind::AllToAllV {
         call.recv_count = total(outputs);
         if inputs.len() > 1 && inputs.len() == outputs.len() {

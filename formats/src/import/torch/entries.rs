@@ -73,6 +73,8 @@ pub struct Entries<'s> {
 }
 
 impl Sink for Entries<'_> {
+    const KEY: &'static [u8] = b"entries";
+
     fn item(&mut self, tree: &Tree<'_>, item: Value) -> Result<(), String> {
         if self.ops.len() >= MAX_ENTRIES {
             return Err(format!("it has more than the limit of {MAX_ENTRIES} entries"));

@@ -1,0 +1,189 @@
+//! Job logs, in which NCCL's and PyTorch's lines lie among everything else that the job printed.
+
+mod nccl;
+mod nccl_body;
+mod scan;
+pub mod watchdog;
+
+use std::io::Read;
+use std::ops::ControlFlow;
+
+use memchr::memmem::Finder;
+
+use super::calls::Process;
+use super::files::File;
+use super::limits::{MAX_CALLS, MAX_LINE_BYTES};
+use super::{lines, open};
+
+/// The most lines that one message may have been wrapped into.
+const MOST_PIECES: usize = 8;
+/// A line is taken to be wrapped only if it is this long or shorter.
+const WIDEST_WRAP: usize = 1024;
+
+/// What a log holds.
+#[derive(Default)]
+pub struct Log {
+    pub processes: Vec<Process>,
+    pub reports: Vec<watchdog::Report>,
+    pub faults: Vec<String>,
+}
+
+/// The lines that could not be parsed.
+#[derive(Default)]
+struct Unparsed {
+    count: u64,
+    first_line: u64,
+}
+
+impl Unparsed {
+    fn note(&mut self, line: u64) {
+        if self.count == 0 {
+            self.first_line = line;
+        }
+        self.count += 1;
+    }
+}
+
+/// A message that may go on in the next line.
+struct Held {
+    text: String,
+    number: u64,
+    first_len: usize,
+    pieces: usize,
+}
+
+struct Reader<'a> {
+    nccl: nccl::Reader<'a>,
+    watchdog: watchdog::Reader,
+    markers: [Finder<'static>; 2],
+    number: u64,
+    held: Option<Held>,
+    /// The width at which lines were seen to wrap.
+    width: Option<usize>,
+    unparsed: Unparsed,
+    deduplicated: bool,
+    last_line: Vec<u8>,
+}
+
+/// Reads a text that may be a log.
+pub fn read(text: impl Read, file: &File) -> Log {
+    let mut reader = Reader {
+        nccl: nccl::Reader::new(file),
+        watchdog: watchdog::Reader::default(),
+        markers: [Finder::new("NCCL"), Finder::new("opCount ")],
+        number: 0,
+        held: None,
+        width: None,
+        unparsed: Unparsed::default(),
+        deduplicated: false,
+        last_line: Vec::new(),
+    };
+    let mut full = false;
+    let end = lines::read(text, |line| {
+        reader.line(line);
+        full = reader.nccl.calls() + reader.watchdog.reports.len() >= MAX_CALLS;
+        if full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    let unfinished = reader.held.as_ref().is_some_and(|held| nccl::is_unfinished(&held.text));
+    let cut = end.unterminated && (unfinished || reader.nccl.is_cut_prefix(&reader.last_line));
+    reader.release();
+
+    let mut faults = Vec::new();
+    if full {
+        faults.push(format!("only the first {MAX_CALLS} calls were read, which is the limit"));
+    }
+    let broken = end.error.as_ref().map(open::describe).or(cut.then(|| "it is cut short".into()));
+    faults.extend(broken.map(|why| format!("damaged log: {why}")));
+    let processes = reader.nccl.finish(!faults.is_empty());
+    if end.too_long > 0 {
+        let count = end.too_long;
+        faults.push(format!(
+            "of {count} lines longer than {MAX_LINE_BYTES} bytes only the end was read"
+        ));
+    }
+    if let Unparsed { count: count @ 1.., first_line } = reader.unparsed {
+        faults.push(format!(
+            "{count} of NCCL's or PyTorch's lines could not be parsed, the first near line {first_line}"
+        ));
+    }
+    if reader.deduplicated {
+        faults.push("Ray hid repeated lines, so ranks are missing: set RAY_DEDUP_LOGS=0".into());
+    }
+    let reports = reader.watchdog.reports;
+    // A long line, or a torn end, is of no interest in a file that is no log.
+    if processes.is_empty()
+        && reports.is_empty()
+        && reader.unparsed.count == 0
+        && end.error.is_none()
+    {
+        faults.clear();
+    }
+    Log { processes, reports, faults }
+}
+
+impl Reader<'_> {
+    fn line(&mut self, bytes: &[u8]) {
+        self.number += 1;
+        self.last_line.clear();
+        self.last_line.extend_from_slice(&bytes[bytes.len().saturating_sub(256)..]);
+        let marked = self.markers.iter().any(|marker| marker.find(bytes).is_some());
+        if !marked && self.held.is_none() && !self.watchdog.wants_frames() {
+            return;
+        }
+        let line = scan::plain(bytes);
+        if let Some(mut held) = self.held.take() {
+            if !starts_message(&line)
+                && line.len() <= held.first_len + 1
+                && held.pieces < MOST_PIECES
+            {
+                let was_whole = is_whole(&held.text);
+                held.text.push_str(&line);
+                held.pieces += 1;
+                // Wrapping may have dropped a space at the end of either line.
+                if line.len() + 1 >= held.first_len {
+                    self.held = Some(held);
+                    return;
+                }
+                if is_whole(&held.text) {
+                    if !was_whole {
+                        self.width = Some(held.first_len);
+                    }
+                    return self.message(&held.text, held.number);
+                }
+                held.text.truncate(held.text.len() - line.len());
+            }
+            self.message(&held.text, held.number);
+        }
+        let may_go_on = self.width == Some(line.len()) || !is_whole(&line);
+        if marked && may_go_on && line.len() <= WIDEST_WRAP {
+            let (first_len, number) = (line.len(), self.number);
+            self.held = Some(Held { text: line.into_owned(), number, first_len, pieces: 1 });
+        } else {
+            self.message(&line, self.number);
+        }
+    }
+
+    fn release(&mut self) {
+        if let Some(held) = self.held.take() {
+            self.message(&held.text, held.number);
+        }
+    }
+
+    fn message(&mut self, text: &str, number: u64) {
+        let repeated = text.contains("x across cluster]");
+        let before = (self.nccl.calls(), self.watchdog.reports.len());
+        let parsed = self.nccl.line(text, number, repeated) & self.watchdog.line(text);
+        self.deduplicated |= repeated && before != (self.nccl.calls(), self.watchdog.reports.len());
+        if !parsed {
+            self.unparsed.note(number);
+        }
+    }
+}
+
+fn starts_message(line: &str) -> bool {
+    ["NCCL INFO", "NCCL CALL", "ProcessGroupNCCL.cpp"].iter().any(|mark| line.contains(mark))
+}
+
+fn is_whole(text: &str) -> bool {
+    !nccl::is_unfinished(text) && !watchdog::is_unfinished(text)
+}
