@@ -38,7 +38,9 @@ impl Clocks {
         let mut offsets = vec![None; ranks.len()];
         let mut lane_done = vec![false; index.lanes.len()];
         let anchored = |seat: &&Seat| anchors(seat).next().is_some();
-        let start = index.seats.iter().find(anchored).map_or(0, |seat| seat.rank);
+        let widest =
+            index.seats.iter().filter(anchored).max_by_key(|seat| index.seats_of(seat.lane).len());
+        let start = widest.map_or(0, |seat| seat.rank);
         let mut queue = std::collections::VecDeque::from([(start, 0i64)]);
         while let Some((rank, offset)) = queue.pop_front() {
             if offsets[rank].is_some() {

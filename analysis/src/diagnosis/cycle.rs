@@ -13,6 +13,8 @@ use super::verdict::{Finding, Verdict};
 use super::words;
 
 const LINKS_SHOWN: usize = 6;
+/// How many ops of one rank's batch are followed. Any one of them leads into a cycle.
+const BATCH_FOLLOWED: usize = 4;
 
 /// The ranks that one meeting waits for and that are in the next.
 struct Link {
@@ -24,12 +26,14 @@ struct Link {
 /// The cycles among the stuck meetings that are not `explained` yet. Marks what they explain.
 pub(super) fn find(scene: &Scene, graph: &Graph, explained: &mut [bool]) -> Vec<Finding> {
     let circling = circling(graph, explained);
-    let seat_of = |rank: usize| graph.waits[rank].iter().copied().find(|&id| circling[id]);
-    let seats: Vec<Option<usize>> = (0..graph.roles.len()).map(seat_of).collect();
+    let open = |waits: &Vec<usize>| {
+        waits.iter().copied().filter(|&id| circling[id]).take(BATCH_FOLLOWED).collect()
+    };
+    let waits: Vec<Vec<usize>> = graph.waits.iter().map(open).collect();
     let mut links: BTreeMap<(usize, usize), Vec<usize>> = BTreeMap::new();
     for (id, meeting) in graph.stuck().filter(|&(id, _)| circling[id]) {
         for &rank in &meeting.blockers {
-            if let Some(inside) = seats[rank] {
+            for &inside in &waits[rank] {
                 links.entry((id, inside)).or_default().push(rank);
             }
         }

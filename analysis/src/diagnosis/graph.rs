@@ -275,15 +275,20 @@ fn absentee(scene: &Scene, rank: usize, meeting: &Meeting, died_first: bool) -> 
 
     let until = if outlasted_error { error } else { as_of };
     let since_onset = |moment: Option<i64>| Some(moment? - meeting.onset?);
-    let away = since_onset(until).or(scene.quiet(rank)).unwrap_or(meeting.patience);
+    // Where nothing ties the clocks together, each side can only speak for itself.
+    let by_own_clock =
+        if meeting.overdue { scene.quiet(rank).unwrap_or(meeting.patience) } else { 0 };
+    let away = since_onset(until).unwrap_or(by_own_clock);
     let half_the_wait = since_onset(scene.end).map_or(meeting.patience, |wait| wait / 2);
     if died_first && away < half_the_wait.min(meeting.patience) {
         return Role::Dead;
     }
     let gave_up = meeting.inside.iter().any(|(_, op)| op.is_some_and(|op| has_failed(op.state)));
+    let unawaited =
+        meeting.inside.is_empty() && meeting.sample.is_some_and(|(_, op)| !synchronises(&op.call));
     let busy = record.liveness == Liveness::Alive
         && !gave_up
-        && scene.quiet(rank).is_some_and(|quiet| quiet < meeting.patience);
+        && (unawaited || scene.quiet(rank).is_some_and(|quiet| quiet < meeting.patience));
     if record.may_be_stale && away < half_the_wait.min(SNAPSHOT_HORIZON).max(meeting.patience) {
         Role::Obscure
     } else if away < meeting.patience || busy {

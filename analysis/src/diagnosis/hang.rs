@@ -8,7 +8,7 @@ use super::graph::{Graph, Meeting, Role, has_left};
 use super::index::{has_failed, is_unreported, synchronises};
 use super::scene::{Scene, View, timed_out};
 use super::shift::Shift;
-use super::verdict::{Finding, Verdict, sorted};
+use super::verdict::{Finding, StuckOp, Verdict, sorted};
 use super::{cycle, tell, words};
 
 /// How many absences are examined for the call that was skipped; the rest are not shown.
@@ -18,6 +18,8 @@ const EXPLAINED: usize = 8;
 pub(super) struct Hang<'s, 'i, 'a> {
     pub scene: &'s Scene<'i, 'a>,
     pub graph: Graph<'a>,
+    /// The records were taken at different moments of a job that was not stuck.
+    pub moving: bool,
 }
 
 /// How well a record shows that its rank stays in an op that others have finished.
@@ -34,35 +36,9 @@ pub(super) enum Stall {
 
 impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
     pub fn new(scene: &'s Scene<'i, 'a>) -> Self {
-        let mut hang = Self { scene, graph: Graph::new(scene) };
-        let cut_off = hang.is_of_a_running_job();
-        let mut ragged = BTreeMap::new();
-        for rank in hang.graph.ranks(Role::Missing) {
-            let id = hang.graph.awaited_by[rank][0];
-            let meeting = &hang.graph.meetings[id];
-            let untimed = scene.index.rank(rank).as_of.is_none() && !has_left(scene, rank, meeting);
-            if untimed && (cut_off || *ragged.entry(id).or_insert_with(|| hang.is_ragged(meeting)))
-            {
-                hang.graph.roles[rank] = Role::Obscure;
-            }
-        }
+        let mut hang = Self { scene, graph: Graph::new(scene), moving: false };
+        hang.cast_doubt();
         hang
-    }
-
-    /// Dumps of a job that was moving end all over the place; in a hang, most agree.
-    pub fn is_of_a_running_job(&self) -> bool {
-        let behind = self.scene.ranks.iter().filter(|stance| stance.behind).count();
-        let waiting = self.graph.ranks(Role::Waiting).len();
-        self.scene.trouble.is_none() && behind >= waiting.max(2)
-    }
-
-    /// The same for logs without completions: the ranks that are ahead did not come to rest together.
-    fn is_ragged(&self, meeting: &Meeting) -> bool {
-        let ahead = self.scene.index.seats_of(meeting.lane).iter().map(|seat| seat.issued);
-        let mut ends: Vec<u64> = ahead.filter(|&issued| issued > meeting.position).collect();
-        ends.sort_unstable();
-        let together = ends.chunk_by(|a, b| a == b).map(<[u64]>::len).max().unwrap_or(0);
-        self.scene.view == View::Recorded && meeting.is_deduced() && 2 * together <= ends.len()
     }
 
     /// The faults that the records prove, the root cause first.
@@ -79,8 +55,20 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
         let mut findings = self.dead(&dead);
         findings.extend(stalls.iter().map(|(id, ranks)| self.stalled(*id, ranks)));
         findings.extend(self.missing(&missing));
-        findings.extend(cycle::find(self.scene, graph, &mut explained));
+        if !self.moving {
+            findings.extend(cycle::find(self.scene, graph, &mut explained));
+        }
         findings
+    }
+
+    pub fn stuck_ops(&self) -> Vec<StuckOp> {
+        let index = self.scene.index;
+        sorted(self.graph.stuck().flat_map(|(_, meeting)| {
+            meeting.waiters().filter_map(|rank| {
+                let op = index.seat_in(meeting.lane, rank)?.find(meeting.position)?;
+                Some(StuckOp { rank: index.rank(rank).rank, op: op as usize })
+            })
+        }))
     }
 
     /// Adds to the first finding who else is held up.
@@ -103,12 +91,18 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
         }
     }
 
-    /// Ranks by the meeting that has waited longest for them, or else that they are in.
+    /// Ranks by the fullest meeting that waits for them, or else that they are in.
     fn by_meeting(&self, ranks: &[usize]) -> Vec<(usize, Vec<usize>)> {
         let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for &rank in ranks {
-            let mut meetings = self.graph.awaited_by[rank].iter().chain(&self.graph.waits[rank]);
-            if let Some(&id) = meetings.next() {
+            let waiters = |&&id: &&usize| self.graph.meetings[id].inside.len();
+            let fullest = self.graph.awaited_by[rank].iter().rev().max_by_key(waiters);
+            if let Some(&id) = self.graph.waits[rank]
+                .first()
+                .filter(|_| self.graph.roles[rank] == Role::Dead)
+                .or(fullest)
+                .or(self.graph.waits[rank].first())
+            {
                 groups.entry(id).or_default().push(rank);
             }
         }

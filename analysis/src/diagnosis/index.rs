@@ -202,7 +202,9 @@ impl<'a> Index<'a> {
             let mut seat = Seat::new(job, lane, rank, member, ops);
             if let (Some(at), Some(member)) = (member, seat.member) {
                 seat.count(member.progress.enqueued);
-                seat.completed = seat.completed.max(member.progress.completed.unwrap_or(0));
+                let first = seat.ops.first().filter(|_| seat.history == History::Unfinished);
+                let counted = member.progress.completed.or(first.map(|&op| seat.op(op).seq));
+                seat.completed = seat.completed.max(counted.unwrap_or(0));
                 self.collective_seats[rank][at as usize] = self.seats.len();
             }
             self.seats.push(seat);

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::hash::BuildHasher;
 
-use collscope_trace::job::{Call, OpRecord};
+use collscope_trace::job::{Call, History, OpRecord};
 use collscope_trace::{DType, OpKind, ReduceOp};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::index::{Index, Seat};
+use super::index::{Index, Seat, is_unreported};
 use super::shift::Shift;
 use super::verdict::{Finding, Verdict, sorted};
 use super::words;
@@ -180,7 +180,12 @@ fn first_in_collectives(
     let places = sorted(seats.iter().filter_map(|seat| seat.member?.comm_rank));
     let mut tallies: FxHashMap<u64, Tally> = FxHashMap::default();
     let mut first = None;
-    for seat in seats {
+    // A log that has lost lines no longer numbers its calls as the others do.
+    let numbered = |seat: &&Seat| {
+        seat.history != History::Mentioned
+            || seat.ops.iter().all(|&op| !is_unreported(seat.op(op).state))
+    };
+    for seat in seats.iter().filter(numbered) {
         let mut balances: FxHashMap<*const Call, u64> = FxHashMap::default();
         let horizon = horizon(seat.rank);
         for op in seat.ops.iter().filter(|&&op| (op as usize) < horizon).map(|&op| seat.op(op)) {

@@ -7,13 +7,15 @@
 //! | `index` | Which ops of different ranks belong together? |
 //! | `scene`, `clocks`, `reach` | Where does each rank wait, and is its record current? |
 //! | `mismatch`, `shift` | Do the ranks agree on their calls? |
-//! | `graph`, `hang`, `cycle` | Who waits for whom, and which roots do the records prove? |
+//! | `graph`, `doubt`, `hang`, `cycle`, `crossing` | Who waits for whom, and which roots do the records prove? |
 //! | `residue` | If none, what else explains the hang? |
 //! | `lateness`, `straggler` | If all finished, who was late? |
 //! | `remarks` | If nobody, is that health or a lack of evidence? |
 
 mod clocks;
+mod crossing;
 mod cycle;
+mod doubt;
 mod graph;
 mod hang;
 mod index;
@@ -30,48 +32,60 @@ mod verdict;
 mod words;
 
 use collscope_trace::Job;
-use collscope_trace::job::Source;
 
 pub use lateness::Lateness;
 pub use verdict::{Diagnosis, Finding, FindingKind, StuckOp, Verdict};
 
+use crossing::Crossing;
 use hang::Hang;
 use index::Index;
 use mismatch::Mismatch;
 use scene::{Scene, View};
 use verdict::sorted;
 
-/// How many calls a host may have got past a deadlock that the record does not show directly.
-const RUN_AHEAD: usize = 8;
-
 /// Says what became of a job, and who is to blame.
 pub fn diagnose(job: &Job) -> Diagnosis {
     let index = Index::new(job);
     let scene = Scene::new(&index, View::Recorded);
     let hang = Hang::new(&scene);
-    let (mut causes, mut notes) = faults(&hang);
+    let strict = conclude(&hang);
+    // A rank that seems a few ops out of date may just have missed a broadcast that did not wait.
+    let doubtful = scene.ranks.iter().any(|stance| stance.barely_behind);
+    if strict.verdict == Verdict::Inconclusive && doubtful && !hang.moving {
+        let trusting = conclude(&Hang::new(&Scene::trusting(&index)));
+        if trusting.verdict.is_fault() && !trusting.stuck.is_empty() {
+            return trusting;
+        }
+    }
+    strict
+}
+
+fn conclude(hang: &Hang) -> Diagnosis {
+    let scene = hang.scene;
+    let (mut causes, mut notes, mismatched) = faults(hang);
     if causes.is_empty() {
         causes = hang.residue();
         hang.add_chain(&mut causes);
     }
-    let is_fault =
-        |finding: &Finding| matches!(finding.kind, FindingKind::Verdict(v) if v.is_fault());
-    let hung = causes.first().is_some_and(is_fault);
-    let stuck = if causes.is_empty() { Vec::new() } else { stuck_ops(&hang) };
-    if !hung && scene.trouble.is_none() {
-        let found = crossed_order(&scene).into_iter().chain(straggler::find(&index));
-        let (found, remarks): (Vec<_>, Vec<_>) = found.partition(is_fault);
-        notes.extend(remarks);
-        if !found.is_empty() {
-            notes.splice(..0, std::mem::replace(&mut causes, found));
+    let mut stuck = if causes.is_empty() { Vec::new() } else { hang.stuck_ops() };
+    match (!mismatched && scene.trouble.is_none()).then(|| crossing::find(scene)).flatten() {
+        Some(Crossing::Deadly(cycles, ops)) => (causes, stuck) = (cycles, ops),
+        Some(Crossing::Risky(remark)) => notes.push(remark),
+        None => {}
+    }
+    let hung = causes.first().is_some_and(Finding::is_fault);
+    match (!hung && scene.trouble.is_none()).then(|| straggler::find(scene.index)).flatten() {
+        Some(late) if late.is_fault() => {
+            drop(notes.splice(..0, std::mem::replace(&mut causes, vec![late])))
         }
+        remark => notes.extend(remark),
     }
     if causes.is_empty() {
-        causes.push(remarks::without_a_fault(&scene));
+        causes.push(remarks::without_a_fault(scene));
     }
     let named = sorted(causes.iter().flat_map(|cause| &cause.culprits).copied());
-    notes.extend(remarks::remarks(&scene, &named, hung));
-    Diagnosis { stuck, ..Diagnosis::new(job, causes, notes) }
+    notes.extend(remarks::remarks(scene, &named, hung));
+    Diagnosis { stuck, ..Diagnosis::new(scene.index.job, causes, notes) }
 }
 
 /// Says whether these calls, made in this order, would mismatch or hang, whatever the record says
@@ -84,11 +98,11 @@ pub fn check_calls(job: &Job) -> Diagnosis {
     let index = Index::new(job);
     let scene = Scene::new(&index, View::Rehearsed);
     let hang = Hang::new(&scene);
-    let (mut causes, notes) = faults(&hang);
+    let (mut causes, notes, _) = faults(&hang);
     if causes.is_empty() {
         causes.push(remarks::agreement(&scene));
     }
-    Diagnosis { stuck: stuck_ops(&hang), ..Diagnosis::new(job, causes, notes) }
+    Diagnosis { stuck: hang.stuck_ops(), ..Diagnosis::new(job, causes, notes) }
 }
 
 /// How late each rank was on each communicator, sorted by communicator and rank. Ranks and
@@ -97,16 +111,26 @@ pub fn lateness(job: &Job) -> Vec<Lateness> {
     lateness::measure(&Index::new(job)).rows
 }
 
-/// The proven faults: those that are causes, and those that may only follow from a mismatch.
-fn faults(hang: &Hang) -> (Vec<Finding>, Vec<Finding>) {
+/// The proven faults: those that are causes, those that may only follow from a mismatch, and
+/// whether there is one.
+fn faults(hang: &Hang) -> (Vec<Finding>, Vec<Finding>, bool) {
     let (scene, index) = (hang.scene, hang.scene.index);
     let mut mismatches = mismatch::find(index, |rank| scene.ranks[rank].own_horizon);
     let mut hangs = hang.proven();
     if mismatches.iter().all(|mismatch| mismatch.harmless) {
         hang.add_chain(&mut hangs);
+        let mismatched = !mismatches.is_empty();
         hangs.extend(mismatches.into_iter().map(|mismatch| mismatch.finding));
-        return (hangs, Vec::new());
+        return (hangs, Vec::new(), mismatched);
     }
+
+    // Without completions, a rank that the mismatch holds up looks as if it had stopped by itself.
+    let unconfirmed = index.globals(remarks::unconfirmed(scene));
+    hangs.retain(|hang| {
+        let absence =
+            matches!(hang.kind, FindingKind::Verdict(Verdict::MissingRank | Verdict::Mismatch));
+        !absence || hang.culprits.iter().all(|rank| unconfirmed.binary_search(rank).is_err())
+    });
 
     let comms = sorted(mismatches.iter().map(|mismatch| mismatch.finding.comm.clone()));
     let elsewhere = hangs.iter_mut().filter(|hang| comms.binary_search(&hang.comm).is_err());
@@ -118,46 +142,6 @@ fn faults(hang: &Hang) -> (Vec<Finding>, Vec<Finding>) {
         let outside = hang.culprits.iter().all(|rank| involved.binary_search(rank).is_err());
         outside && !hang.culprits.is_empty() && hang.kind != Verdict::Deadlock.into()
     });
-    (mismatches.into_iter().map(|mismatch| mismatch.finding).chain(apart).collect(), consequences)
-}
-
-/// Where the source shows no completions, calls that all ranks made may still be in a deadly order.
-/// That is the hang if the ranks stopped there; if they went on, the calls ran side by side.
-fn crossed_order(recorded: &Scene) -> Option<Finding> {
-    let index = recorded.index;
-    let unreported = |&rank: &usize| {
-        index.rank(rank).ops.last().is_some_and(|op| index::is_unreported(op.state))
-    };
-    remarks::unconfirmed(recorded).into_iter().find(unreported)?;
-    let scene = Scene::new(index, View::Rehearsed);
-    let hang = Hang::new(&scene);
-    let mut cycle =
-        hang.proven().into_iter().find(|found| found.kind == Verdict::Deadlock.into())?;
-    let stuck = stuck_ops(&hang);
-    let records = || stuck.iter().filter_map(|at| Some((index.job.rank(at.rank)?, at.op)));
-    // NCCL's own lines do not show which sends and receives were batched.
-    if records().any(|(rank, op)| rank.source == Source::NcclLog && rank.ops[op].call.kind.is_p2p())
-    {
-        return None;
-    }
-    let stopped_there = records().all(|(rank, op)| {
-        let settled =
-            index.index_of(rank.rank).is_some_and(|at| recorded.is_overdue(at, rank.ops.last()));
-        rank.ops.len() - op <= RUN_AHEAD && !rank.ops[op].state.is_complete() && settled
-    });
-    if !stopped_there {
-        cycle.kind = FindingKind::RiskyOrder;
-        cycle.summary = format!("unless calls run side by side, {}", cycle.summary);
-    }
-    Some(cycle)
-}
-
-fn stuck_ops(hang: &Hang) -> Vec<StuckOp> {
-    let index = hang.scene.index;
-    sorted(hang.graph.stuck().flat_map(|(_, meeting)| {
-        meeting.waiters().filter_map(|rank| {
-            let op = index.seat_in(meeting.lane, rank)?.find(meeting.position)?;
-            Some(StuckOp { rank: index.rank(rank).rank, op: op as usize })
-        })
-    }))
+    let causes = mismatches.into_iter().map(|mismatch| mismatch.finding).chain(apart);
+    (causes.collect(), consequences, true)
 }

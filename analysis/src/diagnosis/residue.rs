@@ -63,7 +63,8 @@ impl<'a> Hang<'_, '_, 'a> {
                 _ if error => before_end.is_none_or(|ns| ns >= -scene.clocks.error),
                 Some(ns) if stale => ns > SNAPSHOT_HORIZON,
                 // All ranks of a hung job are killed at about its end, not half-way through.
-                _ => scene.was_outlived(rank) && waited <= before_end.or(waited),
+                Some(ns) => scene.was_outlived(rank) && waited <= Some(ns),
+                None => false,
             };
             let involved = graph.roles[rank] != Role::Bystander;
             involved && scene.fell_silent(rank) && !scene.ranks[rank].behind && in_time
@@ -75,8 +76,9 @@ impl<'a> Hang<'_, '_, 'a> {
             failed.filter_map(|op| tell::waits_on(scene, meeting, op))
         }));
         let is_named = |rank: &usize| named.binary_search(&index.rank(*rank).rank).is_ok();
+        let mut others = Vec::new();
         if dead.iter().any(is_named) {
-            dead.retain(is_named);
+            (dead, others) = dead.into_iter().partition(is_named);
         } else if named.iter().any(|&rank| self.has_gone(rank)) {
             return Vec::new();
         }
@@ -89,6 +91,8 @@ impl<'a> Hang<'_, '_, 'a> {
                 finding.suspects = std::mem::take(&mut finding.culprits);
                 finding.details.push("the records cannot say which rank stopped first".to_owned());
             }
+        } else if let Some(first) = findings.first_mut() {
+            first.suspects = index.globals(others);
         }
         findings
     }
@@ -104,7 +108,7 @@ impl<'a> Hang<'_, '_, 'a> {
     /// A dump without a time shows a stall only if the peers went on and came to wait for its rank.
     fn untimed_stall(&self) -> Vec<Finding> {
         let awaited = |ranks: &[usize]| ranks.iter().any(|&r| !self.graph.awaited_by[r].is_empty());
-        let stalls = self.stalls(Stall::Untimed).filter(|_| !self.is_of_a_running_job());
+        let stalls = self.stalls(Stall::Untimed).filter(|_| !self.moving);
         stalls
             .filter(|(_, ranks)| awaited(ranks))
             .map(|(id, ranks)| self.stalled(id, &ranks))
@@ -186,16 +190,12 @@ impl<'a> Hang<'_, '_, 'a> {
         // An error spreads to ops that have nothing to do with its cause.
         let blocked = self.ends().any(|(_, meeting)| !self.is_full(meeting));
         let own = own.filter(|_| !(self.began_with_an_error() && blocked));
-        own.filter(|_| !self.is_of_a_running_job())
-            .map(|(_, meeting)| self.all_stuck(meeting))
-            .collect()
+        own.filter(|_| !self.moving).map(|(_, meeting)| self.all_stuck(meeting)).collect()
     }
 
     fn stuck_at_all(&self) -> Vec<Finding> {
         let full = self.ends().filter(|(_, meeting)| self.is_full(meeting));
-        full.filter(|_| !self.is_of_a_running_job())
-            .map(|(_, meeting)| self.all_stuck(meeting))
-            .collect()
+        full.filter(|_| !self.moving).map(|(_, meeting)| self.all_stuck(meeting)).collect()
     }
 
     fn all_stuck(&self, meeting: &Meeting) -> Finding {
@@ -257,7 +257,7 @@ impl<'a> Hang<'_, '_, 'a> {
         let from_a_log = members.clone().all(|member| member.history == History::Mentioned);
         let mostly_lost = index.unrecorded.len() > index.job.ranks().len();
         let in_sight = self.ends().all(|(_, meeting)| self.obscure(meeting).is_empty());
-        if from_a_log || mostly_lost || !in_sight || self.is_of_a_running_job() {
+        if from_a_log || mostly_lost || !in_sight || self.moving {
             return Vec::new();
         }
         let ends =
@@ -322,7 +322,7 @@ impl<'a> Hang<'_, '_, 'a> {
         let Some((meeting, passed)) = first else { return Vec::new() };
         let (suspects, op) = (sorted(suspects), tell::op(scene, meeting));
         let who = words::ranks(&suspects);
-        let summary = if self.is_of_a_running_job() {
+        let summary = if self.moving {
             "the records were taken at different moments, while the job was moving".to_owned()
         } else if suspects.is_empty() {
             format!("{op} did not finish, but the input does not say which ranks it needs")
@@ -333,7 +333,7 @@ impl<'a> Hang<'_, '_, 'a> {
                 "{op} may be waiting for {who}, but the input does not show what became of them"
             )
         };
-        let suspects = if self.is_of_a_running_job() { Vec::new() } else { suspects };
+        let suspects = if self.moving { Vec::new() } else { suspects };
         let finding = Finding::new(Verdict::Inconclusive, summary).suspecting(suspects);
         let finding =
             finding.with(tell::attendance(scene, meeting, &[])).with(words::advice(index.job));

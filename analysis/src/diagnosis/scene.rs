@@ -14,6 +14,9 @@ const ENDED_PATIENCE: i64 = 250 * MILLISECOND;
 /// Heartbeats this close together may have stopped at one moment.
 pub(super) const HEARTBEAT_SLACK: i64 = 150 * MILLISECOND;
 
+/// How many collectives in a row a rank may plausibly finish without one of its peers.
+const UNAWAITED: u64 = 4;
+
 /// What decides whether an op finished.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum View {
@@ -42,6 +45,8 @@ pub(super) struct Stance<'a> {
     pub hidden: bool,
     /// Its peers finished ops that its record lacks, so the record is older than theirs.
     pub behind: bool,
+    /// Only a count shows that, and only for a few ops, which may be broadcasts that need not wait.
+    pub barely_behind: bool,
     /// Its first op that timed out or failed.
     pub failure: Option<&'a OpRecord>,
     /// Its ops from here on were issued after that.
@@ -86,12 +91,28 @@ pub(super) struct Scene<'i, 'a> {
     pub trouble: Option<Trouble>,
     /// When the trouble showed, or else the last sign of life from any rank.
     pub end: Option<i64>,
+    /// Some rank lived to wait in vain, or still lives.
+    went_on: bool,
+    /// Each lane's first position that cannot have finished.
     blocked: Vec<u64>,
+    /// Each lane's first position that no rank has finished.
+    furthest: Vec<u64>,
 }
 
 impl<'i, 'a> Scene<'i, 'a> {
     pub fn new(index: &'i Index<'a>, view: View) -> Self {
+        Self::build(index, view, false)
+    }
+
+    /// The same, but trusting the records that are only `barely_behind`.
+    pub fn trusting(index: &'i Index<'a>) -> Self {
+        Self::build(index, View::Recorded, true)
+    }
+
+    fn build(index: &'i Index<'a>, view: View, trusting: bool) -> Self {
         let records = index.job.ranks();
+        let furthest =
+            |lane| index.seats_of(lane).iter().map(|seat| seat.completed).max().unwrap_or(0);
         let mut scene = Self {
             index,
             view,
@@ -99,7 +120,9 @@ impl<'i, 'a> Scene<'i, 'a> {
             ranks: records.iter().map(|rank| summarise(rank, view)).collect(),
             trouble: None,
             end: None,
+            went_on: false,
             blocked: Vec::new(),
+            furthest: (0..index.lanes.len()).map(furthest).collect(),
         };
         let failures = scene.ranks.iter().enumerate().filter_map(|(rank, stance)| {
             let op = stance.failure?;
@@ -111,6 +134,10 @@ impl<'i, 'a> Scene<'i, 'a> {
         scene.end = scene.trouble.and_then(|trouble| trouble.at).or(last_seen);
 
         (0..index.lanes.len()).for_each(|lane| scene.mark_behind(lane));
+        for stance in &mut scene.ranks {
+            stance.barely_behind &= !stance.behind;
+            stance.behind |= stance.barely_behind && !trusting;
+        }
         let unsettled = |rank: &Rank| {
             rank.liveness == Liveness::Alive || (rank.may_be_stale && rank.as_of.is_some())
         };
@@ -122,6 +149,10 @@ impl<'i, 'a> Scene<'i, 'a> {
             View::Rehearsed => reach::one_at_a_time(index, &open_ended),
         };
         (0..records.len()).for_each(|rank| scene.locate(rank));
+        scene.went_on = (0..records.len()).any(|rank| {
+            let overdue = |wait: &Wait| scene.is_overdue(rank, wait.op);
+            records[rank].liveness == Liveness::Alive || scene.ranks[rank].waits.iter().any(overdue)
+        });
         scene
     }
 
@@ -144,8 +175,11 @@ impl<'i, 'a> Scene<'i, 'a> {
             let proof = seat.ops.iter().rfind(|&&op| self.is_firm(seat, op) && proves(seat.op(op)));
             match (proof, seat.history) {
                 (Some(&op), _) => seat.position(seat.op(op)).saturating_add(1),
-                (None, History::Unfinished | History::Mentioned) if !is_transfer => {
-                    seat.member.and_then(|member| member.progress.completed).unwrap_or(0)
+                (None, History::Unfinished | History::Mentioned)
+                    if !is_transfer
+                        && seat.ops.iter().all(|&op| !seat.op(op).state.is_complete()) =>
+                {
+                    seat.completed
                 }
                 _ => 0,
             }
@@ -161,7 +195,10 @@ impl<'i, 'a> Scene<'i, 'a> {
             let since = self.as_of(seat.rank).zip(self.clocks.moment(witness.rank, issued));
             let outlasts = since.is_some_and(|(as_of, issued)| as_of - issued >= LIVE_PATIENCE);
             let ended = record.liveness == Liveness::Exited || seat.is_closed();
-            self.ranks[seat.rank].behind |= !ended && (record.may_be_stale || !outlasts);
+            let behind = !ended && (record.may_be_stale || !outlasts);
+            let by_count = witness.find(proven - 1).is_none() && proven - seat.issued <= UNAWAITED;
+            let stance = &mut self.ranks[seat.rank];
+            *(if by_count { &mut stance.barely_behind } else { &mut stance.behind }) |= behind;
         }
     }
 
@@ -191,7 +228,12 @@ impl<'i, 'a> Scene<'i, 'a> {
             return;
         }
         let ops = &index.rank(rank).ops[..stance.own_horizon];
-        let overtaken_below = stance.last_done.filter(|_| self.view == View::Recorded).unwrap_or(0);
+        let done = stance.last_done.filter(|_| self.view == View::Recorded);
+        let overtaken_below = done.map_or(0, |done| {
+            let batched = |op: &&OpRecord| op.group != 0 && op.group == ops[done].group;
+            done - ops[..done].iter().rev().take_while(batched).count()
+        });
+        let reached = self.first_finished_by_peers(rank);
         let mut waits = self.unlisted_waits(rank);
         let mut entered = if waits.is_empty() { ops.len() } else { 0 };
         let (mut hidden, mut next, mut first) = (false, None, None);
@@ -201,17 +243,22 @@ impl<'i, 'a> Scene<'i, 'a> {
                 continue;
             }
             let Some(id) = index.seat_of(rank, op) else {
-                hidden |= self.view == View::Recorded && at >= overtaken_below && at < entered;
+                hidden |= self.view == View::Recorded && Some(at) > done && at < entered;
                 continue;
             };
             let (seat, overtaken) =
                 (&index.seats[id], at < overtaken_below && !has_failed(op.state));
             let wait = Wait { seat: id, position: seat.position(op), op: Some(op) };
-            let met = |peer: &Seat| peer.issued > wait.position;
+            // Some sources never see a batched transfer end, though both sides made it and went on.
+            let met = |ends: &[Seat]| {
+                ends.len() == 2 && ends.iter().all(|end| end.issued > wait.position)
+            };
             let transfer = index.lanes[seat.lane].is_transfer;
-            if !self.is_open(seat, op)
-                || (overtaken && transfer && index.seats_of(seat.lane).iter().all(met))
+            if !self.is_open(seat, op) || (overtaken && transfer && met(index.seats_of(seat.lane)))
             {
+                continue;
+            }
+            if !index.lanes[seat.lane].exact && Some(at) < reached {
                 continue;
             }
             if at >= entered && (op.state != OpState::Started || self.view == View::Rehearsed) {
@@ -242,6 +289,20 @@ impl<'i, 'a> Scene<'i, 'a> {
             None => (stance.waits, stance.next) = (waits, next),
         }
         (stance.hidden, stance.entered) = (hidden, entered);
+    }
+
+    /// A rank's first unfinished collective that others finished, which they could not have done
+    /// unless it had got that far. That is surer than any transfer before it that was only lined up.
+    fn first_finished_by_peers(&self, rank: usize) -> Option<usize> {
+        let index = self.index;
+        let seats = index.collective_seats(rank).filter(|_| self.view == View::Recorded);
+        let passed = seats.map(|seat| &index.seats[seat]).filter_map(|seat| {
+            let &first = seat.ops_from(seat.completed).first()?;
+            let (op, position) = (seat.op(first), seat.position(seat.op(first)));
+            let passed = position < self.furthest[seat.lane] && synchronises(&op.call);
+            (passed && !is_unreported(op.state)).then_some(first as usize)
+        });
+        passed.min()
     }
 
     /// Unfinished ops that the record only counts: a log never named them, or a ring lost them.
@@ -347,7 +408,7 @@ impl<'i, 'a> Scene<'i, 'a> {
     /// Whether that was clearly before the others gave up or ended.
     pub fn was_outlived(&self, rank: usize) -> bool {
         let clearly = |(as_of, end): (i64, i64)| as_of + HEARTBEAT_SLACK + self.clocks.error < end;
-        self.fell_silent(rank) && self.as_of(rank).zip(self.end).is_none_or(clearly)
+        self.fell_silent(rank) && self.as_of(rank).zip(self.end).map_or(self.went_on, clearly)
     }
 }
 

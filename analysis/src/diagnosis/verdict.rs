@@ -171,6 +171,10 @@ impl Finding {
         }
     }
 
+    pub(super) fn is_fault(&self) -> bool {
+        matches!(self.kind, FindingKind::Verdict(verdict) if verdict.is_fault())
+    }
+
     pub(super) fn blaming(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
         self.culprits = sorted(ranks);
         self

@@ -1,0 +1,11 @@
+//! Verdicts on jobs that are written out by hand, simulated, or random.
+
+mod calls;
+mod failures;
+mod jobs;
+mod liveness;
+mod nonsense;
+mod simulator;
+mod sources;
+mod stragglers;
+mod text;
