@@ -146,7 +146,7 @@ pub(super) fn further_up<'m>(
         (_, [comm]) => format!("{} ops on \"{comm}\"", meetings.len()),
         _ => {
             let comms: Vec<String> = comms.iter().map(|comm| format!("\"{comm}\"")).collect();
-            format!("{} ops on {}", meetings.len(), words::list(&comms))
+            format!("{} ops on {}", meetings.len(), words::list(&comms, 3))
         }
     };
     Some(format!("{} {} held up as well, in {ops}", words::ranks(&ranks), words::is(ranks.len())))

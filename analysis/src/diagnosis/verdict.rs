@@ -280,7 +280,7 @@ impl fmt::Display for Diagnosis {
             writeln!(f, "suspects: {}", words::ranks(&self.suspects))?;
         }
         if !self.culprit_hosts.is_empty() && self.culprits.len() > 1 {
-            writeln!(f, "culprits' hosts: {}", printable(&words::list(&self.culprit_hosts)))?;
+            writeln!(f, "culprits' hosts: {}", printable(&words::list(&self.culprit_hosts, 8)))?;
         }
         Ok(())
     }

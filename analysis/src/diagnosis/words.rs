@@ -39,9 +39,9 @@ pub(super) fn time(ns: i64) -> String {
 }
 
 /// The first few items, and how many more there are.
-pub(super) fn list(items: &[String]) -> String {
-    let shown = items[..items.len().min(RANGES_SHOWN)].join(", ");
-    match items.len().saturating_sub(RANGES_SHOWN) {
+pub(super) fn list(items: &[String], most: usize) -> String {
+    let shown = items[..items.len().min(most)].join(", ");
+    match items.len().saturating_sub(most) {
         0 => shown,
         more => format!("{shown} and {more} more"),
     }
@@ -177,7 +177,7 @@ pub(super) fn by_text(
     let mut lines: Vec<String> = shown.flat_map(|group| line(&ranks(group), &group[0].0)).collect();
     let rest: usize = groups.iter().skip(SIDES_SHOWN).map(|group| group.len()).sum();
     if rest > 0 {
-        lines.push(format!("and {} more, each otherwise", count(rest, "rank")));
+        lines.push(format!("and {}", count(rest, "other rank")));
     }
     lines
 }
