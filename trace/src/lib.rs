@@ -2,7 +2,10 @@
 //!
 //! This crate is internal and may change in any release. Depend on `collscope` instead.
 
+pub mod control;
 pub mod job;
+pub mod layout;
+pub mod record;
 mod sample;
 pub mod text;
 mod vocabulary;

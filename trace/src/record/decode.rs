@@ -1,0 +1,281 @@
+//! Reads the ops, rows and samples of one record.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::CommFacts;
+use super::ops::{Calls, NameTable, op_state, set_counts};
+use super::wall_clock::WallClock;
+use crate::job::{History, Latency, Member, OpRecord, Row};
+use crate::layout::{
+    BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, Names, OP_WORDS, OpArgs, Overlay,
+    RowBlock, SampleRing, SampleWords, Section, Taken, Wire, bucket_floor, comm_flags, row_index,
+};
+use crate::{DType, OpKind, Phase, Sample, SizeClass, Timer, WorkResult};
+
+pub(super) fn comm_views(image: Image<'_>) -> impl Iterator<Item = (CommFacts, CommView<'_>)> {
+    let views = image.sections(Section::Comm).filter_map(|(_, body)| CommView::new(body));
+    views.filter_map(|view| Some((CommFacts::of(view.header)?, view)))
+}
+
+pub(super) fn name_table(image: Image<'_>) -> NameTable {
+    NameTable(image.section(Section::Names).map(|body| Names(body).read()).unwrap_or_default())
+}
+
+/// Reads the rings of one record.
+pub(super) struct RingReader<'a> {
+    image: Image<'a>,
+    clock: WallClock,
+    names: NameTable,
+    calls: Calls,
+}
+
+impl<'a> RingReader<'a> {
+    pub fn new(image: Image<'a>) -> Self {
+        Self {
+            image,
+            clock: WallClock::of(image),
+            names: name_table(image),
+            calls: Calls::default(),
+        }
+    }
+
+    pub fn rows(&self, view: &CommView<'_>) -> Vec<Row> {
+        rows(self.image, view, &self.names)
+    }
+
+    /// Fills in a member, and gives its last `most` ops with the ticks at which they began.
+    pub fn read(
+        &mut self,
+        view: &CommView<'_>,
+        most: usize,
+        member: &mut Member,
+    ) -> Vec<(u64, OpRecord)> {
+        let header = view.header;
+        member.closed = header.closed.observe() != 0;
+        // Counts are read before the ring, so they never tell of an op that it lacks.
+        let mut collectives = header.position.collectives.observe();
+        let peers = view.p2p.as_chunks().0.iter().zip(0..);
+        let peers =
+            peers.map(|([sends, receives], peer)| (peer, [sends.observe(), receives.observe()]));
+        let mut p2p: BTreeMap<u32, [u64; 2]> =
+            peers.filter(|(_, counts)| *counts != [0, 0]).collect();
+        let slots = view.read_ops(most);
+        let newest_name =
+            slots.iter().flat_map(|slot| OpArgs::unpack(slot.args).label_numbers()).max();
+        if usize::from(newest_name.unwrap_or(0)) > self.names.0.len() {
+            self.names = name_table(self.image);
+        }
+
+        let mut ops = Vec::with_capacity(slots.len());
+        let mut latest = 0;
+        for slot in slots {
+            let args = OpArgs::unpack(slot.args);
+            let call = self.calls.get(&self.names, &args, view.read_peer_sizes(args.peer_sizes));
+            let started =
+                slot.started != 0 || slot.phase().is_some() || slot.waiting_on().is_some();
+            let state = op_state(slot.state.result(), slot.state.has(Ending::COMPLETED), started);
+            let next = args.seq.saturating_add(1);
+            match (call.kind, call.peer) {
+                (OpKind::Send | OpKind::Recv, Some(peer)) => {
+                    let count =
+                        &mut p2p.entry(peer).or_default()[usize::from(call.kind == OpKind::Recv)];
+                    *count = next.max(*count);
+                }
+                (OpKind::Send | OpKind::Recv, None) => {}
+                _ => {
+                    collectives = collectives.max(next);
+                    let completed = state.is_complete().then_some(next);
+                    member.progress.completed = member.progress.completed.max(completed);
+                }
+            }
+            let mut op = OpRecord::new(call, 0, args.seq, state);
+            set_counts(&mut op, args.op_count, args.step, args.group);
+            if !state.is_complete() {
+                (op.phase, op.waiting_on) = (slot.phase(), slot.waiting_on());
+            }
+            op.error_code = slot.error_code();
+            op.begin = self.clock.time(args.begin);
+            op.started = self.clock.later(op.begin, args.begin, slot.started);
+            op.end = self.clock.later(op.begin, args.begin, slot.end);
+            op.end_observed = slot.state.has(Ending::OBSERVED);
+            latest = args.begin.max(latest);
+            ops.push((latest, op));
+        }
+
+        let issued =
+            p2p.values().flatten().fold(collectives, |sum, &count| sum.saturating_add(count));
+        member.history = if issued == ops.len() as u64 { History::Whole } else { History::Window };
+        if member.history == History::Whole {
+            member.progress.completed.get_or_insert(0);
+        }
+        member.progress.enqueued = Some(collectives);
+        member.p2p_seq_exact = true;
+        member.p2p_enqueued = Some(p2p.into_iter().map(|(peer, [s, r])| (peer, s, r)).collect());
+        member.error = header.error.get().map(Into::into);
+        member.sampling_weight = header.weight.get();
+        member.stratified = header.flags.get() & comm_flags::STRATIFIED != 0;
+        ops
+    }
+}
+
+/// The rows of every communicator in a record.
+pub fn read_rows(image: Image<'_>) -> Vec<(CommFacts, Vec<Row>)> {
+    let names = name_table(image);
+    comm_views(image).map(|(facts, view)| (facts, rows(image, &view, &names))).collect()
+}
+
+fn rows(image: Image<'_>, view: &CommView<'_>, names: &NameTable) -> Vec<Row> {
+    let classes = || (0..).map_while(SizeClass::from_code);
+    // A damaged file could point at one block again and again.
+    let mut seen = FxHashSet::default();
+    let mut block = |offset: &AtomicU64| {
+        let offset = offset.observe();
+        image.from(offset).filter(|_| seen.insert(offset))
+    };
+    let mut rows = Vec::new();
+    for (kind, size_class) in OpKind::ALL.iter().flat_map(|&k| classes().map(move |c| (k, c))) {
+        let mut next = view.rows.get(row_index(kind, size_class));
+        while let Some(row) = next.filter(|row| row.algo.observe() != 0) {
+            let stored = block(&row.latency).and_then(LatencyBlock::over);
+            // From the last count to change to the first, so that a live row adds up.
+            let latency = stored.map(|stored| latency(stored, &mut block)).unwrap_or_default();
+            let (dropped, samples, forced) =
+                (row.dropped.observe(), row.samples.observe(), row.forced.observe());
+            let (ops, bytes) = (row.ops.get(), row.bytes.get());
+            let algo = names.label((row.algo.get() - 1) as u16);
+            if ops != 0 {
+                rows.push(Row {
+                    kind,
+                    algo,
+                    size_class,
+                    ops,
+                    bytes,
+                    samples,
+                    forced,
+                    dropped,
+                    latency,
+                });
+            }
+            next = block(&row.next).and_then(RowBlock::over);
+        }
+    }
+    rows
+}
+
+fn latency<'a>(
+    stored: &LatencyBlock,
+    block: &mut impl FnMut(&AtomicU64) -> Option<&'a [AtomicU64]>,
+) -> Latency {
+    let count = stored.count.observe();
+    let mut buckets = Vec::new();
+    for (page, offset) in stored.pages.iter().enumerate() {
+        let counts = block(offset).into_iter().flatten().take(BUCKET_PAGE_WORDS).map(Wire::get);
+        let numbered = counts.zip(page * BUCKET_PAGE_WORDS..).filter(|&(ops, _)| ops != 0);
+        buckets.extend(numbered.map(|(ops, bucket)| (bucket_floor(bucket), ops)));
+    }
+    if count == 0 || buckets.is_empty() {
+        return Latency::default();
+    }
+    let phase = |index: usize| {
+        (stored.phases_seen.get() >> index & 1 != 0).then(|| stored.phases[index].get())
+    };
+    Latency {
+        count,
+        bytes: stored.bytes.get(),
+        running_ns: stored.running.get(),
+        queued_ns: stored.queued.get(),
+        min_ns: stored.min.get().min(stored.max.get()),
+        max_ns: stored.max.get(),
+        phase_ns: [0, 1, 2].map(phase),
+        buckets,
+    }
+}
+
+/// Gives stored samples their names and times, as they were when it was made.
+pub struct SampleReader {
+    clock: WallClock,
+    names: NameTable,
+    comms: FxHashMap<u64, CommFacts>,
+}
+
+impl SampleReader {
+    /// Reads what samples refer to.
+    pub fn new(image: Image<'_>) -> Self {
+        let comms = comm_views(image).map(|(facts, _)| (facts.serial, facts)).collect();
+        Self { clock: WallClock::of(image), names: name_table(image), comms }
+    }
+
+    /// The samples in a record's ring, oldest first, each with its communicator's serial.
+    pub fn recent(image: Image<'_>) -> Vec<(u64, Sample)> {
+        let Some(ring) = image.section(Section::Samples).and_then(SampleRing::new) else {
+            return Vec::new();
+        };
+        let range = ring.range();
+        let reader = Self::new(image);
+        let decode = |number| match ring.take(number) {
+            Taken::Sample(words) => Some((words.comm, reader.decode(&words)?)),
+            Taken::NotYet | Taken::Gone => None,
+        };
+        range.filter_map(decode).collect()
+    }
+
+    /// Whether it was made late enough to know all that a sample refers to.
+    pub fn knows(&self, words: &SampleWords) -> bool {
+        let [algo, tag, _] = Self::args(words).label_numbers();
+        self.comms.contains_key(&words.comm) && usize::from(algo.max(tag)) <= self.names.0.len()
+    }
+
+    fn args(words: &SampleWords) -> OpArgs {
+        OpArgs { what: words.what, labels: words.labels, ..OpArgs::unpack([0; OP_WORDS]) }
+    }
+
+    /// `None` if its communicator is not in the record.
+    pub fn decode(&self, words: &SampleWords) -> Option<Sample> {
+        let comm = self.comms.get(&words.comm)?;
+        let args = Self::args(words);
+        let [algo, tag, _] = args.label_numbers();
+        let since = |ticks: u64, earlier: u64| self.clock.scale.ns(ticks.saturating_sub(earlier));
+        let mut sample = Sample::blank(comm.library.clone(), args.kind());
+        (sample.comm_id, sample.rank, sample.device) = (comm.id, comm.rank, comm.device);
+        (sample.algo, sample.tag) = (self.names.label(algo), self.names.label(tag));
+        (sample.dtype, sample.count) = (args.dtype().unwrap_or(DType::U8), words.count);
+        sample.peer = args.peer();
+        sample.bytes = sample.kind.bytes(sample.count, sample.dtype, comm.size);
+        (sample.bytes_sent, sample.bytes_received) = traffic(&sample, words.recv_count);
+        (sample.seq, sample.op_count, sample.sample_count) =
+            (words.seq, words.op_count, words.sample_count);
+        sample.step = words.step.checked_sub(1);
+        sample.result = WorkResult::from_code(words.outcome as u8).unwrap_or(WorkResult::Unknown);
+        sample.timer = Timer::from_code((words.outcome >> 8) as u8).unwrap_or(Timer::Host);
+        sample.forced = words.outcome >> 16 & 1 != 0;
+        sample.begin_unix_ns = self.clock.time(words.begin).map_or(0, |time| time.unix_ns());
+        sample.queued_ns = since(words.started, words.begin);
+        sample.running_ns = since(words.end, words.started);
+        for (&phase, ticks) in Phase::ALL.iter().zip(words.phases).filter(|(_, t)| t.first != 0) {
+            let (start, end) = (since(ticks.first, words.begin), since(ticks.last, words.begin));
+            sample.set_phase(phase, start, end, since(ticks.total, 0));
+        }
+        Some(sample)
+    }
+}
+
+/// The bytes of an op's input and output on one rank.
+fn traffic(sample: &Sample, recv_count: u64) -> (u64, u64) {
+    let bytes = |count: u64| count.saturating_mul(sample.dtype.size() as u64);
+    let (part, whole) = (bytes(sample.count), sample.bytes);
+    let at_root = |bytes: u64| if sample.peer == Some(sample.rank) { bytes } else { 0 };
+    match sample.kind {
+        OpKind::AllGather => (part, whole),
+        OpKind::ReduceScatter => (whole, part),
+        OpKind::Broadcast => (at_root(whole), whole),
+        OpKind::Reduce | OpKind::Gather => (part, at_root(whole)),
+        OpKind::Scatter => (at_root(whole), part),
+        OpKind::AllToAllV => (part, bytes(recv_count)),
+        OpKind::Send => (part, 0),
+        OpKind::Recv => (0, part),
+        _ => (whole, whole),
+    }
+}

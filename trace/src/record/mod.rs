@@ -1,0 +1,87 @@
+//! Reads collscope's own files: records, snapshots, dumps and call logs.
+
+mod assemble;
+mod call_log;
+mod copy;
+mod decode;
+mod file;
+mod liveness;
+mod ops;
+mod runs;
+mod seats;
+mod survey;
+mod wall_clock;
+
+use std::path::{Path, PathBuf};
+
+pub use copy::write_copy;
+pub use decode::{SampleReader, read_rows};
+pub use file::{RecordError, is_unsafe_to_map};
+pub use liveness::{pid_space, process_start, unix_now_ns};
+pub use survey::{CommFacts, Process};
+
+use crate::job::JobBuilder;
+use crate::layout::{FileKind, MAGIC};
+
+/// What to read.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    /// Read the recent samples too.
+    pub samples: bool,
+    /// Take the ops from call logs where there are any, not from the rings.
+    pub call_log: bool,
+    /// Read only this many of each ring's latest ops, and its unfinished ones.
+    pub last_ops: Option<usize>,
+    /// Read the run of the profiler with this nonce, not the newest.
+    pub run_of: Option<u64>,
+    /// Read only what explains a hang, and about this many ops in all: no rows, and in a large
+    /// job only the communicators on which some rank has an unfinished op.
+    pub op_budget: Option<usize>,
+}
+
+/// Whether a file that begins with these bytes is one of ours.
+pub fn is_record(first_bytes: &[u8]) -> bool {
+    first_bytes.starts_with(&MAGIC)
+}
+
+/// Adds the ranks of the newest run in `files` to a job. Files that cannot be read and other runs
+/// become warnings. `progress` hears of each file once.
+pub fn load(
+    files: &[PathBuf],
+    options: &LoadOptions,
+    into: &mut JobBuilder,
+    progress: &dyn Fn(&Path),
+) {
+    let found = survey::survey(files, &mut |warning| into.warn(warning));
+    let mut run = runs::choose(found, options.run_of, &mut |warning| into.warn(warning));
+    if options.call_log {
+        // The log also has the communicators that the record had no room for.
+        for process in run.iter_mut().filter(|process| process.kind != FileKind::Calls) {
+            survey::add_logged_comms(process, &mut |_| {});
+        }
+    }
+    liveness::judge(&mut run);
+    let read: rustc_hash::FxHashSet<&Path> = run.iter().map(|process| &*process.path).collect();
+    files.iter().filter(|file| !read.contains(file.as_path())).for_each(|file| progress(file));
+    assemble::assemble(&run, options, into, progress);
+}
+
+/// The processes of every run in `files`, with their liveness and without their ops.
+pub fn processes(files: &[PathBuf], warn: &mut dyn FnMut(String)) -> Vec<Process> {
+    let mut found = survey::survey(files, warn);
+    liveness::judge(&mut found);
+    found
+}
+
+/// The record files, snapshots and, if asked, dumps that profilers have written directly in `dir`.
+pub fn files_in(dir: &Path, dumps: bool) -> std::io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in dir.read_dir()? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|end| end == "record" || (dumps && end == "dump")) {
+            files.push(path);
+        }
+    }
+    files.sort();
+    Ok(files)
+}
