@@ -10,6 +10,8 @@ use super::limits::MAX_VALUES;
 
 /// One value. Strings and containers point into a [`Tree`].
 #[derive(Clone, Copy, Debug, PartialEq)]
+// With the tag as wide as the data, a value is copied as two words and not in pieces.
+#[repr(u64)]
 pub enum Value {
     None,
     Bool(bool),
@@ -91,11 +93,27 @@ impl Tree<'_> {
         }
     }
 
+    /// A number for a string that no other string of this input has, if it lies in the input.
+    #[inline]
+    pub fn place(&self, value: Value) -> Option<u32> {
+        match value {
+            Value::Str(span) => Some(span.start),
+            _ => None,
+        }
+    }
+
     /// A whole number, also where it is written as text.
     #[inline]
     pub fn int(&self, value: Value) -> Option<i64> {
         match value {
             Value::Int(int) => Some(int),
+            Value::None => None,
+            _ => self.int_in_disguise(value),
+        }
+    }
+
+    fn int_in_disguise(&self, value: Value) -> Option<i64> {
+        match value {
             Value::Float(float) if float.fract() == 0.0 => Some(float as i64),
             _ => {
                 let digits = self.bytes(value).filter(|digits| digits.len() <= 20)?;
@@ -148,7 +166,7 @@ impl Tree<'_> {
         self.containers.len() as u32 - 1
     }
 
-    #[inline]
+    #[inline(always)]
     fn extend(&mut self, index: u32, values: &[Value]) -> Result<(), String> {
         let Some(span) = self.containers.get_mut(index as usize) else { return Ok(()) };
         let (start, len) = (span.start as usize, span.len as usize);
@@ -161,6 +179,7 @@ impl Tree<'_> {
         span.len += values.len() as u32;
         match values {
             [one] => self.items.push(*one),
+            [one, two] => self.items.extend([*one, *two]),
             _ => self.items.extend_from_slice(values),
         }
         self.check_room(0)
@@ -168,10 +187,12 @@ impl Tree<'_> {
 
     #[inline]
     fn check_room(&self, held_elsewhere: usize) -> Result<(), String> {
-        if self.items.len() + self.containers.len() + held_elsewhere > MAX_VALUES {
-            return Err(format!("it holds more than the limit of {MAX_VALUES} values"));
+        #[cold]
+        fn refusal() -> String {
+            format!("it holds more than the limit of {MAX_VALUES} values")
         }
-        Ok(())
+        let held = self.items.len() + self.containers.len() + held_elsewhere;
+        if held > MAX_VALUES { Err(refusal()) } else { Ok(()) }
     }
 
     /// Keeps all that is held now, whatever is released later.

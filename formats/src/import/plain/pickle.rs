@@ -216,7 +216,7 @@ impl Machine<'_> {
     }
 
     /// Moves the values from `from` upwards into the container below them.
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, from: usize, pairs: bool) -> Result<(), String> {
         let (below, values) = self.stack.split_at(from);
         let index = match below.last() {

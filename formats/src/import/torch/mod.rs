@@ -8,6 +8,7 @@ mod batches;
 pub mod call;
 mod dump;
 mod entries;
+mod fields;
 mod identity;
 mod runs;
 mod status;
