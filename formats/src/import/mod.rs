@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use collscope_trace::Job;
+pub use collscope_trace::record::LoadOptions;
 use rayon::prelude::*;
 
 /// What is looked for, for the error that says that none of it was found.
@@ -33,17 +34,6 @@ looked for:
 pub struct Options {
     /// What to read of collscope's own files.
     pub records: LoadOptions,
-}
-
-/// What to read of collscope's own files.
-#[derive(Clone, Debug, Default)]
-pub struct LoadOptions {
-    /// Read the samples.
-    pub samples: bool,
-    /// Take all ops from call logs where there are any.
-    pub call_log: bool,
-    /// Keep only this many ops of each communicator.
-    pub last_ops: Option<usize>,
 }
 
 /// Why there is no job. A damaged file is no error while anything else can be used.

@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
+use collscope_trace::record::is_record;
 use rustc_hash::FxHashSet;
 
 use super::calls::Process;
@@ -27,7 +28,9 @@ enum Held {
     /// Its format is known, but none of it can be used.
     Nothing,
     /// One of collscope's own files, which are read together later.
-    Record,
+    Record {
+        unread: u64,
+    },
     Dump(Box<Dump>),
     Rccl(Box<Process>),
     Log(Vec<Process>, Vec<Report>),
@@ -50,6 +53,7 @@ impl Outcome {
 /// What all the files hold, by format.
 #[derive(Default)]
 pub struct Found {
+    /// Their `bytes` are those still to be read.
     pub records: Vec<File>,
     pub dumps: Vec<Dump>,
     pub rccl: Vec<Process>,
@@ -65,7 +69,7 @@ pub fn file(
     advance: &(dyn Fn(u64) + Sync),
 ) -> Outcome {
     let mut left = file.bytes;
-    let outcome = match fs::File::open(&file.path) {
+    let mut outcome = match fs::File::open(&file.path) {
         Ok(inner) => {
             let counted = Counted { inner, left: &mut left, advance };
             content(Content::open(counted, file.bytes), file, shared, buffer)
@@ -73,8 +77,9 @@ pub fn file(
         Err(error) if error.kind() == ErrorKind::NotFound => Outcome::default(),
         Err(error) => Outcome::unusable(error),
     };
-    if !matches!(outcome.held, Held::Record) {
-        advance(left);
+    match &mut outcome.held {
+        Held::Record { unread } => *unread = left,
+        _ => advance(left),
     }
     outcome
 }
@@ -89,7 +94,7 @@ fn content(content: Content, file: &File, shared: &torch::Shared, buffer: &mut V
     let rccl = if is_record(head) {
         return match content.compressed {
             true => Outcome::unusable("collscope maps its own files, so decompress it first"),
-            false => Outcome { held: Held::Record, faults: Vec::new() },
+            false => Outcome { held: Held::Record { unread: 0 }, faults: Vec::new() },
         };
     } else if rccl::binary::is_record(head) {
         rccl::binary::read(content.into_reader(), file)
@@ -114,10 +119,6 @@ fn content(content: Content, file: &File, shared: &torch::Shared, buffer: &mut V
         format!("damaged RCCL log: {fault}; {} of its calls were read", rccl.process.records.len())
     });
     Outcome { held: Held::Rccl(Box::new(rccl.process)), faults: Vec::from_iter(faults) }
-}
-
-fn is_record(_: &[u8]) -> bool {
-    false
 }
 
 /// A log on a network file system may have holes, so a few NULs do not make a file binary.
@@ -176,7 +177,7 @@ pub fn sort(files: &[File], outcomes: Vec<Outcome>, warnings: &mut Vec<String>) 
         let ends = [".record", ".dump", ".calls"];
         ends.iter().any(|end| file.path.to_string_lossy().ends_with(end))
     };
-    let has_ours = outcomes.iter().any(|outcome| matches!(outcome.held, Held::Record));
+    let has_ours = outcomes.iter().any(|outcome| matches!(outcome.held, Held::Record { .. }));
 
     let mut found = Found::default();
     let mut faults = Vec::new();
@@ -189,7 +190,7 @@ pub fn sort(files: &[File], outcomes: Vec<Outcome>, warnings: &mut Vec<String>) 
                 }
             }
             Held::Nothing => {}
-            Held::Record => found.records.push(file.clone()),
+            Held::Record { unread } => found.records.push(File { bytes: unread, ..file.clone() }),
             Held::Dump(dump) => found.dumps.push(*dump),
             Held::Rccl(process) => found.rccl.push(*process),
             Held::Log(processes, reports) => {

@@ -8,8 +8,9 @@ mod timeouts;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use collscope_trace::Job;
 use collscope_trace::job::{JobBuilder, Rank, Source, Time};
+use collscope_trace::{Job, record};
+use rustc_hash::FxHashMap;
 
 use super::files::{File, some_paths};
 use super::log::watchdog;
@@ -158,8 +159,15 @@ pub fn job(
     Ok(job.finish())
 }
 
-fn own(_files: &[File], _options: &Options, _advance: &(dyn Fn(u64) + Sync)) -> Job {
-    JobBuilder::default().finish()
+fn own(files: &[File], options: &Options, advance: &(dyn Fn(u64) + Sync)) -> Job {
+    let mut job = JobBuilder::default();
+    if !files.is_empty() {
+        let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
+        let unread: FxHashMap<&Path, u64> = files.iter().map(|f| (&*f.path, f.bytes)).collect();
+        let progress = |path: &Path| advance(unread.get(path).copied().unwrap_or(0));
+        record::load(&paths, &options.records, &mut job, &progress);
+    }
+    job.finish()
 }
 
 /// Fills in where each rank ran.

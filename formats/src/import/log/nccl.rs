@@ -93,11 +93,12 @@ impl<'a> Reader<'a> {
         let line = String::from_utf8_lossy(line);
         let mut hosts = self.processes.iter().filter_map(|process| process.host.as_deref());
         let last_word = line.rsplit(' ').next().unwrap_or_default();
-        !line.contains("NCCL ")
-            && hosts.any(|host| {
-                after(&line, host).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
-                    || !last_word.is_empty() && host.starts_with(last_word)
-            })
+        line.trim_end().ends_with("NCCL INFO")
+            || !line.contains("NCCL ")
+                && hosts.any(|host| {
+                    after(&line, host).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
+                        || !last_word.is_empty() && host.starts_with(last_word)
+                })
     }
 
     /// The processes. With `cut`, the log has lost its end.

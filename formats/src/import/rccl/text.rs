@@ -30,10 +30,15 @@ pub fn is_json(head: &[u8]) -> bool {
 pub fn read(text: impl Read, file: &File) -> Log {
     let mut log = Log::new(file);
     let (mut depth, mut number) = (0u64, 0u64);
+    // The recorder writes a comma only together with the record after it.
+    let mut promises_more = false;
     log.process.ending = Ending::NotExited;
     let end = lines::read(text, |line| {
         number += 1;
         let line = String::from_utf8_lossy(line);
+        if let Some(last) = line.trim_end().chars().next_back() {
+            promises_more = last == ',';
+        }
         match text_line(&mut log, line.trim(), &mut depth) {
             Ok(()) => ControlFlow::Continue(()),
             Err(why) => {
@@ -44,6 +49,8 @@ pub fn read(text: impl Read, file: &File) -> Log {
     });
     if let Some(error) = end.error {
         log.cut(open::describe(&error));
+    } else if promises_more {
+        log.cut("it is cut short".into());
     }
     log.finish()
 }
