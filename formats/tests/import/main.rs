@@ -1,0 +1,12 @@
+//! Tests of the importers, through `import::load`.
+
+mod cases;
+mod damage;
+mod layouts;
+mod limits;
+mod nccl;
+mod outside;
+mod rccl;
+mod support;
+mod torch;
+mod watchdog;
