@@ -7,7 +7,7 @@ pub const MAX_DUMP_BYTES: usize = 256 << 20;
 /// Entries in one PyTorch dump.
 pub const MAX_ENTRIES: usize = 2_000_000;
 /// Values of one PyTorch dump that are held at once.
-pub const MAX_VALUES: usize = 16_000_000;
+pub const MAX_VALUES: usize = 4_000_000;
 /// Levels of nesting in a pickle or in JSON.
 pub const MAX_NESTING: usize = 64;
 /// Frames kept of one call stack; the outermost ones are dropped.

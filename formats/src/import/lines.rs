@@ -1,5 +1,6 @@
 //! Splits text into lines, in bounded memory.
 
+use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::ops::ControlFlow;
 
@@ -57,4 +58,29 @@ pub fn read(text: impl Read, mut each: impl FnMut(&[u8]) -> ControlFlow<()>) -> 
         let _ = each(&partial);
     }
     end
+}
+
+/// The line as text, without colour codes, and without the no-break spaces of a web page.
+pub fn plain(line: &[u8]) -> Cow<'_, str> {
+    let mut text = match str::from_utf8(line) {
+        Ok(text) => Cow::Borrowed(text),
+        Err(_) => String::from_utf8_lossy(line),
+    };
+    if !text.is_ascii() {
+        text = Cow::Owned(text.replace('\u{a0}', " "));
+    }
+    if !text.contains('\x1b') {
+        return text;
+    }
+    let mut pieces = text.split('\x1b');
+    let mut plain = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let code = piece.strip_prefix('[').map(|code| {
+            let mut rest = code.trim_start_matches(|c| matches!(c, '0'..='?')).chars();
+            rest.next();
+            rest.as_str()
+        });
+        plain.push_str(code.unwrap_or(piece));
+    }
+    Cow::Owned(plain)
 }

@@ -92,6 +92,10 @@ fn content(content: Content, file: &File, shared: &torch::Shared, buffer: &mut V
         _ => None,
     };
     let rccl = if is_record(head) {
+        // A snapshot is written under this name, and renamed once it is whole.
+        if !file.named && file.path.extension().is_some_and(|end| end == "tmp") {
+            return Outcome { held: Held::Nothing, faults: Vec::new() };
+        }
         return match content.compressed {
             true => Outcome::unusable("collscope maps its own files, so decompress it first"),
             false => Outcome { held: Held::Record { unread: 0 }, faults: Vec::new() },

@@ -42,7 +42,7 @@ fn all_forms_in_one_folder_count_once() {
 }
 
 #[test]
-fn gzip_and_windows_encodings_change_nothing() {
+fn gzip_windows_and_web_pages_change_nothing() {
     let utf16 = |text: &str| -> Vec<u8> {
         format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
     };
@@ -60,6 +60,8 @@ fn gzip_and_windows_encodings_change_nothing() {
             [gzip(halves.0), gzip(halves.1)].concat(),
             format!("\u{feff}{}", plain.replace('\n', "\r\n")).into_bytes(),
             utf16(&plain),
+            if name.ends_with("json") { plain.clone() } else { plain.replace(' ', "\u{a0}") }
+                .into_bytes(),
         ];
         for (index, form) in forms.iter().enumerate() {
             let job = load_one(form);

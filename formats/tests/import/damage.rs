@@ -129,7 +129,7 @@ proptest! {
         let mut bytes = fs::read(&list(&data(case))[1]).unwrap();
         bytes.truncate(cut.index(bytes.len()));
         // A log that is cut between two records is a shorter log, and nothing shows the loss.
-        let between_records = bytes.len() % 160 == 0 || bytes.ends_with(b"]]");
+        let between_records = bytes.len().is_multiple_of(160) || bytes.ends_with(b"]]");
         prop_assume!(!case.contains("rccl") || !between_records);
         let folder = Folder::new();
         let job = folder.copy(case, |rank| format!("trace_{rank}")).file("trace_1", bytes).load();

@@ -1,8 +1,11 @@
 //! Input beyond the stated limits is refused, with the limit named.
 
 use std::fs::File;
+use std::io::Write;
 
 use collscope_formats::import::Error;
+use flate2::Compression;
+use flate2::write::GzEncoder;
 
 use crate::support::*;
 
@@ -95,4 +98,18 @@ fn the_end_of_an_overlong_line_is_still_read() {
     let job = load_one("#".repeat(3 << 20) + &op_line(7, "Reduce", 5, 1));
     assert_eq!(job.records(), 1);
     assert_warns(&job, &["longer than 1048576 bytes"]);
+}
+
+#[test]
+fn too_many_values_are_refused() {
+    let pickle = [OPENING, &vec![b'N'; 5_000_000]].concat();
+    assert_refused(Folder::new().file("trace_0", pickle), "4000000 values");
+}
+
+#[test]
+fn a_gzip_bomb_is_refused() {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
+    encoder.write_all(&vec![0; 1 << 20]).unwrap();
+    let bomb = [gzip(OPENING), encoder.finish().unwrap().repeat(200)].concat();
+    assert_refused(Folder::new().file("trace_0.gz", bomb), "500 times its size");
 }

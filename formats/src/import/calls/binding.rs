@@ -17,6 +17,9 @@ const ROUNDS: usize = 8;
 /// Only this many of a process's creations are compared with one pointer.
 const CANDIDATES: usize = 256;
 
+/// A rank of a part: its key and its rank in the parent, which order it, then its process and handle.
+type Joiner = (i64, Option<u32>, usize, usize);
+
 /// Binds every pointer that can be bound.
 pub fn bind(locals: &mut [Local]) {
     let lacks_pointer = |local: &Local| local.handles.iter().any(|handle| !handle.has_pointer);
@@ -41,7 +44,8 @@ pub fn bind(locals: &mut [Local]) {
             })
         };
         // Guess only when nothing more is certain.
-        if !(round < ROUNDS && pass(false)) && !pass(true) {
+        let bound = round < ROUNDS && pass(false) || pass(true);
+        if !bound {
             return;
         }
     }
@@ -58,7 +62,7 @@ fn first_call(local: &Local, handle: usize) -> Option<&Arc<Call>> {
 /// that split.
 fn size_parts(locals: &mut [Local], keys: &[Vec<Option<Key>>]) {
     let mut parents: FxHashMap<&Key, Vec<u64>> = FxHashMap::default();
-    let mut parts: FxHashMap<&Key, Vec<(i64, Option<u32>, usize, usize)>> = FxHashMap::default();
+    let mut parts: FxHashMap<&Key, Vec<Joiner>> = FxHashMap::default();
     for (process, local) in locals.iter().enumerate() {
         let mut splits = vec![0; local.handles.len()];
         for (record, subject) in local.process.records.iter().zip(&local.subjects) {

@@ -59,7 +59,7 @@ pub fn keys(local: &Local) -> Vec<Option<Key>> {
 /// Names the handles. With `slots`, those without an id are named by size and order.
 fn name(local: &Local, slots: Option<&[u32]>) -> Vec<Option<Key>> {
     let mut keys: Vec<Option<Key>> = Vec::with_capacity(local.handles.len());
-    let mut seen: FxHashMap<(Option<u64>, Option<u32>, Option<u32>), u32> = FxHashMap::default();
+    let mut seen: FxHashMap<_, u32> = FxHashMap::default();
     let mut count = |key| *seen.entry(key).and_modify(|count| *count += 1).or_insert(1);
     for (index, handle) in local.handles.iter().enumerate() {
         let named = match (handle.origin, slots) {

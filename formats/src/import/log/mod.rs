@@ -70,7 +70,7 @@ pub fn read(text: impl Read, file: &File) -> Log {
     let mut reader = Reader {
         nccl: nccl::Reader::new(file),
         watchdog: watchdog::Reader::default(),
-        markers: [Finder::new("NCCL"), Finder::new("opCount ")],
+        markers: [Finder::new("NCCL"), Finder::new("opCount")],
         number: 0,
         held: None,
         width: None,
@@ -130,7 +130,7 @@ impl Reader<'_> {
         if !marked && self.held.is_none() && !self.watchdog.wants_frames() {
             return;
         }
-        let line = scan::plain(bytes);
+        let line = lines::plain(bytes);
         if let Some(mut held) = self.held.take() {
             if !starts_message(&line)
                 && line.len() <= held.first_len + 1

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::nccl_body::{self, Body};
-use super::scan::{after, decimal, hex, launcher_label, torch_rank};
+use super::scan::{after, after_last, decimal, hex, launcher_label, places, torch_rank};
 use crate::import::calls::{self, Calls, Ending, Process, Record, What};
 use crate::import::files::File;
 use crate::import::limits::MAX_RANKS;
@@ -49,11 +49,9 @@ pub struct Reader<'a> {
 
 /// Whether the line ends in the middle of one of NCCL's messages.
 pub fn is_unfinished(line: &str) -> bool {
-    match line.rsplit_once("NCCL INFO") {
-        Some((_, body)) => nccl_body::is_unfinished(body),
-        None => {
-            line.trim_end().rsplit_once(" NCCL").is_some_and(|(_, rest)| " INFO".starts_with(rest))
-        }
+    match after_last(line, "NCCL INFO") {
+        Some(body) => nccl_body::is_unfinished(body),
+        None => after_last(line.trim_end(), " NCCL").is_some_and(|rest| " INFO".starts_with(rest)),
     }
 }
 
@@ -116,14 +114,14 @@ impl<'a> Reader<'a> {
 
     /// Reads a line. Returns false if it holds a call that could not be parsed.
     pub fn line(&mut self, line: &str, number: u64, repeated: bool) -> bool {
-        let is_anchor = |&(start, _): &(usize, &str)| {
+        let is_anchor = |&start: &usize| {
             let level = line[start + 4..].trim_start_matches(' ');
             level.starts_with("INFO") || level.starts_with("CALL")
         };
         let mut parsed = true;
         // The writer of the text from `start` on, and whether that is a `NCCL CALL` line.
         let (mut owner, mut start) = (None, 0);
-        for (anchor, _) in line.match_indices("NCCL").filter(is_anchor) {
+        for anchor in places(line, "NCCL").filter(is_anchor) {
             let Some((before, prefix)) = line.get(start..anchor).and_then(prefix) else { continue };
             let level = line[anchor + 4..].trim_start_matches(' ');
             let Some(process) = self.process(prefix, &level[4..], number) else { return false };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use collscope_trace::OpKind;
 
-use super::scan::{after, decimal, decimal_after, hex, hex_after};
+use super::scan::{after, around, decimal, decimal_after, hex, hex_after};
 use crate::import::calls::{self, Calls, Init, Op, SplitFrom, What};
 use crate::import::limits::MAX_NAME_BYTES;
 use crate::import::torch;
@@ -46,7 +46,7 @@ pub fn is_unfinished(body: &str) -> bool {
 
 /// Parses a body. `device` and `thread` are from the line's prefix.
 pub fn parse(body: &str, device: Option<u32>, thread: Option<u64>, calls: &mut Calls) -> Body {
-    if let Some((name, fields)) = body.split_once("opCount") {
+    if let Some((name, fields)) = around(body, "opCount") {
         let name = name.trim_end();
         let Some(name) = name.strip_suffix(':').or(name.is_empty().then_some("")) else {
             return Body::Irrelevant;

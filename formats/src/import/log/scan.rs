@@ -1,14 +1,26 @@
 //! Picks fields out of a line. The searches tolerate the spaces that wrapping a line may drop.
 
-use std::borrow::Cow;
-
 use crate::import::calls::index;
+
+/// Where `key` begins, each time. Keys are short and near, so a search with no set-up is fastest.
+pub fn places<'a>(text: &'a str, key: &'a str) -> impl DoubleEndedIterator<Item = usize> + 'a {
+    let starts = memchr::memchr_iter(key.as_bytes()[0], text.as_bytes());
+    starts.filter(move |&start| text.as_bytes()[start..].starts_with(key.as_bytes()))
+}
+
+/// What precedes and what follows the first `key`.
+pub fn around<'a>(text: &'a str, key: &str) -> Option<(&'a str, &'a str)> {
+    places(text, key).next().map(|start| (&text[..start], &text[start + key.len()..]))
+}
 
 /// What follows the first `key`.
 pub fn after<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    // Keys are short and near, so a search with no set-up is the fastest.
-    let mut starts = memchr::memchr_iter(key.as_bytes()[0], text.as_bytes());
-    starts.find_map(|start| text[start..].strip_prefix(key))
+    Some(around(text, key)?.1)
+}
+
+/// What follows the last `key`.
+pub fn after_last<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    places(text, key).next_back().map(|start| &text[start + key.len()..])
 }
 
 /// The whole number that the text begins with, and the rest.
@@ -39,32 +51,10 @@ pub fn hex_after(text: &str, key: &str) -> Option<u64> {
     Some(hex(after(text, key)?)?.0)
 }
 
-/// The line as text, without the escape sequences that colour it.
-pub fn plain(line: &[u8]) -> Cow<'_, str> {
-    let text = match str::from_utf8(line) {
-        Ok(text) => Cow::Borrowed(text),
-        Err(_) => String::from_utf8_lossy(line),
-    };
-    if !text.contains('\x1b') {
-        return text;
-    }
-    let mut pieces = text.split('\x1b');
-    let mut plain = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let code = piece.strip_prefix('[').map(|code| {
-            let mut rest = code.trim_start_matches(|c| matches!(c, '0'..='?')).chars();
-            rest.next();
-            rest.as_str()
-        });
-        plain.push_str(code.unwrap_or(piece));
-    }
-    Cow::Owned(plain)
-}
-
 /// The global rank in PyTorch's `[rank3]:`, the last in the text. The bracket may be mangled.
 pub fn torch_rank(text: &str) -> Option<u32> {
-    text.rmatch_indices("[rank").find_map(|(start, key)| {
-        let (rank, rest) = decimal(&text[start + key.len()..])?;
+    places(text, "[rank").rev().find_map(|start| {
+        let (rank, rest) = decimal(&text[start + "[rank".len()..])?;
         index(rank).filter(|_| rest.starts_with("]:") || rest.starts_with("[]:"))
     })
 }

@@ -15,8 +15,9 @@ use crate::import::{lines, open};
 
 /// Whether these first bytes open the text form.
 pub fn is_text(head: &[u8]) -> bool {
-    let Some(rest) = head.trim_ascii_start().strip_prefix(b"{") else { return false };
-    [&b"version :"[..], b"hostname :"].iter().any(|key| rest.trim_ascii_start().starts_with(key))
+    let head = lines::plain(&head[..head.len().min(256)]);
+    let Some(rest) = head.trim_start().strip_prefix('{') else { return false };
+    ["version :", "hostname :"].iter().any(|key| rest.trim_start().starts_with(key))
 }
 
 /// Whether these first bytes open the converter's JSON.
@@ -35,7 +36,7 @@ pub fn read(text: impl Read, file: &File) -> Log {
     log.process.ending = Ending::NotExited;
     let end = lines::read(text, |line| {
         number += 1;
-        let line = String::from_utf8_lossy(line);
+        let line = lines::plain(line);
         if let Some(last) = line.trim_end().chars().next_back() {
             promises_more = last == ',';
         }

@@ -58,7 +58,10 @@ pub fn add(mut dumps: Vec<Dump>, job: &mut JobBuilder) {
         };
         comms.push(dump.groups.iter().map(comm_of).collect());
     }
-    let zero_based = dumps.iter().flat_map(|dump| &dump.groups).any(|g| g.tally.zero_based);
+    // Statuses hold op ids from 0 in some releases, and sequence numbers from 1 in the others.
+    let zero_based = dumps.iter().flat_map(|dump| &dump.groups).any(|group| {
+        group.tally.zero_based || group.status.is_some_and(|status| status.enqueued == 0)
+    });
     let presumed = dumps.iter().any(|dump| dump.success_presumed);
 
     let mut unused_rank =

@@ -21,11 +21,14 @@ pub enum Encoding {
     Json,
 }
 
+/// The global ranks of a group.
+type RankList = Arc<[u32]>;
+
 /// What the dumps of a job repeat, kept once. Each lists all ranks of the world, so without this
 /// the memory would grow with the square of the ranks.
 #[derive(Default)]
 pub struct Shared {
-    rank_lists: Mutex<FxHashMap<Box<[u8]>, Arc<[u32]>>>,
+    rank_lists: Mutex<FxHashMap<Box<[u8]>, RankList>>,
     stacks: Mutex<FxHashSet<Arc<[Frame]>>>,
 }
 

@@ -24,6 +24,9 @@ pub struct Lane {
     pub own_rank: Option<u32>,
 }
 
+/// A library, and a group's name or else its `pg_id`.
+type LaneKey = (Option<Arc<str>>, Option<Arc<str>>, Option<i64>);
+
 /// The numbers of an entry, which decide its op's `seq` once all are known.
 #[derive(Clone, Copy, Default)]
 pub struct Ids {
@@ -52,7 +55,7 @@ pub struct Entries<'s> {
     /// How many items were no entries.
     pub malformed: usize,
     shared: &'s Shared,
-    lane_index: FxHashMap<(Option<Arc<str>>, Option<Arc<str>>, Option<i64>), u32>,
+    lane_index: FxHashMap<LaneKey, u32>,
     shapes: FxHashMap<Box<[u64]>, Shape>,
     stacks: FxHashMap<Box<[u64]>, Arc<[Frame]>>,
     key: Vec<u64>,

@@ -14,6 +14,7 @@ use crate::import::limits::{MAX_FRAMES, MAX_NAME_BYTES};
 use crate::import::torch;
 
 const WORK: &str = "WorkNCCL(";
+const SOURCE: &str = "ProcessGroupNCCL";
 const HEADER: &str = "ProcessGroupNCCL.cpp";
 const STACK: &str = "Stack trace of the failed collective:";
 
@@ -71,8 +72,11 @@ pub struct Reader {
 
 /// Whether the line may end in the middle of a message that matters.
 pub fn is_unfinished(line: &str) -> bool {
+    if !line.contains(SOURCE) && !line.contains(WORK) {
+        return false;
+    }
     let Some(start) = line.rfind(HEADER).or_else(|| line.find(WORK)) else {
-        return line.contains("ProcessGroupNCCL");
+        return true;
     };
     let message = &line[start..];
     if let Some(work) = after(message, WORK) {
@@ -91,6 +95,9 @@ impl Reader {
     /// Reads a line. Returns false if it holds a message that could not be parsed.
     pub fn line(&mut self, line: &str) -> bool {
         if self.stack.is_some() && self.frame(line) {
+            return true;
+        }
+        if ![SOURCE, WORK, "enqueued"].iter().any(|mark| line.contains(mark)) {
             return true;
         }
         // Two processes' messages may share a line.
