@@ -13,6 +13,10 @@ pub(super) const SECOND: i64 = 1_000 * MILLISECOND;
 
 /// How many shared ops an offset is the median of.
 const ANCHORS: usize = 7;
+/// How far back they are looked for.
+const SEARCHED: usize = 256;
+/// How many of a communicator's ranks the others are compared with at most.
+const TRIES: u8 = 4;
 
 pub(super) struct Clocks {
     /// What to add to each rank's times; `None` if nothing ties its clock to the others.
@@ -36,7 +40,7 @@ impl Clocks {
         }
 
         let mut offsets = vec![None; ranks.len()];
-        let mut lane_done = vec![false; index.lanes.len()];
+        let mut tries = vec![TRIES; index.lanes.len()];
         let anchored = |seat: &&Seat| anchors(seat).next().is_some();
         let widest =
             index.seats.iter().filter(anchored).max_by_key(|seat| index.seats_of(seat.lane).len());
@@ -50,7 +54,7 @@ impl Clocks {
             for rank in on_host.unwrap_or_else(|| vec![rank]) {
                 offsets[rank] = Some(offset);
                 for known in index.collective_seats(rank).map(|seat| &index.seats[seat]) {
-                    if lane_done[known.lane] || !anchored(&known) {
+                    if tries[known.lane] == 0 || !anchored(&known) {
                         continue;
                     }
                     let mut linked = 0;
@@ -61,7 +65,8 @@ impl Clocks {
                         }
                     }
                     // A stale record shares ops with few; a better one may yet link the rest.
-                    lane_done[known.lane] = 2 * linked > index.seats_of(known.lane).len();
+                    let most = 2 * linked > index.seats_of(known.lane).len();
+                    tries[known.lane] = if most { 0 } else { tries[known.lane] - 1 };
                 }
             }
         }
@@ -74,7 +79,7 @@ impl Clocks {
     }
 }
 
-/// Keeps the sums and differences of damaged times from overflowing. It is the year 2096.
+/// Keeps the sums and differences of damaged times from overflowing. Twice it is the year 2096.
 const LIMIT: i64 = 4_000_000_000 * SECOND / 2;
 
 /// A time on its own rank's clock, counted from 2033 so that it stays within [`LIMIT`].
@@ -88,7 +93,8 @@ fn end_of(op: &OpRecord) -> Option<i64> {
 
 /// (position, end) of a seat's latest ops that can serve to compare clocks.
 fn anchors<'s>(seat: &'s Seat) -> impl Iterator<Item = (u64, i64)> + 's {
-    let latest = seat.ops.iter().rev().map(|&op| seat.op(op));
+    let completed = &seat.ops[..seat.ops.len() - seat.ops_from(seat.completed).len()];
+    let latest = completed.iter().rev().take(SEARCHED).map(|&op| seat.op(op));
     latest.filter_map(|op| Some((seat.position(op), end_of(op)?)))
 }
 

@@ -91,12 +91,16 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
         }
     }
 
-    /// Ranks by the fullest meeting that waits for them, or else that they are in.
+    /// Ranks by the op that they died in, or else the first they lack where most ranks wait.
     fn by_meeting(&self, ranks: &[usize]) -> Vec<(usize, Vec<usize>)> {
         let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for &rank in ranks {
             let waiters = |&&id: &&usize| self.graph.meetings[id].inside.len();
-            let fullest = self.graph.awaited_by[rank].iter().rev().max_by_key(waiters);
+            let awaiting = self.graph.awaited_by[rank].iter();
+            let lane =
+                awaiting.clone().rev().max_by_key(waiters).map(|&id| self.graph.meetings[id].lane);
+            let in_lane = awaiting.filter(|&&id| Some(self.graph.meetings[id].lane) == lane);
+            let fullest = in_lane.min_by_key(|&&id| self.graph.meetings[id].position);
             if let Some(&id) = self.graph.waits[rank]
                 .first()
                 .filter(|_| self.graph.roles[rank] == Role::Dead)
@@ -146,14 +150,14 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
                 let (who, op) = (words::ranks(&odd), tell::op(scene, meeting));
                 let summary = format!("{who} made an extra call: only {who} issued {op}");
                 let shift = pair.and_then(|(usual, odd)| Shift::find(odd, usual, meeting.position));
-                let shift = shift.map(|shift| shift.describe(index, &odd));
+                let shift = shift.map(|shift| shift.describe(index, &odd)).unwrap_or_default();
                 Finding::new(Verdict::Mismatch, summary).blaming(odd).with(shift)
             } else {
                 let came = absent.iter().all(|rank| callers.binary_search(rank).is_ok());
                 let never = if came { "did not come in time to" } else { "never issued" };
                 let (who, op) = (words::ranks(&globals), tell::wanted(scene, meeting));
                 let shift = shift.filter(|shift| shift.skipped);
-                let shift = shift.map(|shift| shift.describe(index, &globals));
+                let shift = shift.map(|shift| shift.describe(index, &globals)).unwrap_or_default();
                 let finding = Finding::new(Verdict::MissingRank, format!("{who} {never} {op}"));
                 finding.blaming(globals).with(shift)
             };

@@ -90,7 +90,17 @@ impl<'a> Seat<'a> {
 
     /// Its ops from a position on.
     pub fn ops_from(&self, position: u64) -> &[u32] {
-        &self.ops[self.ops.partition_point(|&op| self.position(self.op(op)) < position)..]
+        let at = |op: &u32| self.position(self.op(*op));
+        // Most records have no gaps, so the distance from the last op gives the place at once.
+        let back =
+            self.ops.last().and_then(|last| usize::try_from(at(last).checked_sub(position)?).ok());
+        let Some(back) = back else { return &[] };
+        let ops = &self.ops[(self.ops.len() - 1).saturating_sub(back)..];
+        if at(&ops[0]) >= position {
+            ops
+        } else {
+            &ops[ops.partition_point(|op| at(op) < position)..]
+        }
     }
 
     /// The index of its op at a position, if the record has it.
@@ -273,7 +283,14 @@ impl<'a> Index<'a> {
         let record = self.rank(end.rank);
         let mut seat = Seat::new(self.job, lane, end.rank, Some(end.member), in_order(record, ops));
         let counts = record.members[end.member as usize].p2p_enqueued.as_ref();
-        seat.count(counts.map(|counts| match counts.iter().find(|with| with.0 == end.peer) {
+        let with_peer = |counts: &'a Vec<(u32, u64, u64)>| match counts
+            .binary_search_by_key(&end.peer, |with| with.0)
+        {
+            Ok(at) => counts.get(at),
+            // They need not be sorted.
+            Err(_) => counts.iter().find(|with| with.0 == end.peer),
+        };
+        seat.count(counts.map(|counts| match with_peer(counts) {
             Some(&(_, sends, _)) if end.sends => sends,
             Some(&(_, _, receives)) => receives,
             None => 0,

@@ -38,7 +38,7 @@ pub struct Lateness {
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
     /// How long it was in the op; NaN unless the op synchronises and was timed.
-    wait: f32,
+    pub wait: f32,
     /// Its time outside any op since the last such op of the communicator; NaN if unknown.
     away: f32,
     /// No other op came between the two.
@@ -46,8 +46,8 @@ pub(super) struct Timing {
     /// The part of its lateness that it did not inherit from waiting elsewhere; NaN if the op was
     /// not compared.
     pub blame: f32,
-    /// How long the ranks usually were in the op.
-    pub usual: f32,
+    /// The part of that which no earlier op has been charged with.
+    pub cost: f32,
     /// How long it waited for the last rank.
     pub idle: f32,
 }
@@ -64,8 +64,23 @@ pub(super) fn measure(index: &Index) -> Measured {
     for lane in (0..index.lanes.len()).filter(|&lane| !index.lanes[lane].is_transfer) {
         measured.compare(index, lane);
     }
+    for (rank, timings) in index.job.ranks().iter().zip(&mut measured.timings) {
+        charge_once(rank, timings);
+    }
     measured.rows.sort_by_key(|row| (row.comm, row.rank));
     measured
+}
+
+/// One delay makes a rank late on each of its communicators in turn, but is lost only once.
+fn charge_once(rank: &Rank, timings: &mut [Timing]) {
+    let mut charged = 0f64;
+    let mut charged_at_last = vec![0f64; rank.members.len()];
+    for (op, timing) in rank.ops.iter().zip(timings).filter(|(_, timing)| !timing.blame.is_nan()) {
+        let since = charged - charged_at_last[op.member as usize];
+        timing.cost = (timing.cost - since as f32).min(timing.blame).max(0.0);
+        charged += f64::from(timing.cost);
+        charged_at_last[op.member as usize] = charged;
+    }
 }
 
 /// When an op ran. One that was issued ahead of time cannot have started before the last ended.
@@ -99,7 +114,7 @@ fn time_ops(rank: &Rank) -> Vec<Timing> {
     let time = |(at, op): (usize, &OpRecord)| {
         let nan = f32::NAN;
         let mut timing =
-            Timing { wait: nan, away: nan, consecutive: false, blame: nan, usual: 0.0, idle: 0.0 };
+            Timing { wait: nan, away: nan, consecutive: false, blame: nan, cost: 0.0, idle: 0.0 };
         let Some((start, end)) = running(op, previous_end) else {
             last_untimed = last_untimed.max(Some(at));
             return timing;
@@ -182,7 +197,7 @@ impl Measured {
                 if !own.is_nan() {
                     let blame = own.min(late);
                     timing.blame = if blame >= noticeable { blame } else { 0.0 };
-                    (timing.usual, timing.idle) = (typical.wait, timing.wait - typical.least_wait);
+                    (timing.cost, timing.idle) = (own, timing.wait - typical.least_wait);
                 }
             }
             if let Some(mean_ns) = (total as u64).checked_div(ops) {

@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::hash::BuildHasher;
 
-use collscope_trace::job::{Call, History, OpRecord};
-use collscope_trace::{DType, OpKind, ReduceOp};
+use collscope_trace::job::{Call, History, OpRecord, OpState, Source};
+use collscope_trace::{DType, OpKind, ReduceOp, WorkResult};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::index::{Index, Seat, is_unreported};
+use super::scene::{Scene, View};
 use super::shift::Shift;
 use super::verdict::{Finding, Verdict, sorted};
 use super::words;
@@ -47,6 +48,22 @@ impl Terms {
         }
     }
 
+    /// The same, with the size of a gather or scatter where that is known to be one for all ranks:
+    /// in NCCL's calls, in calls that are to be made on a `Comm`, and in those that one refused.
+    fn in_context(scene: &Scene, rank: usize, op: &OpRecord) -> Self {
+        let terms = Self::of(&op.call);
+        let even = matches!(op.call.kind, OpKind::Gather | OpKind::Scatter)
+            && match scene.index.rank(rank).source {
+                Source::NcclLog | Source::RcclLog => true,
+                Source::Collscope | Source::CallLog => {
+                    scene.view == View::Rehearsed
+                        || op.state == OpState::Ended(WorkResult::CommError)
+                }
+                _ => false,
+            };
+        if even { Self { count: op.call.count, ..terms } } else { terms }
+    }
+
     /// What both say together, or the first thing that they disagree on.
     fn merge(self, other: Self) -> Result<Self, &'static str> {
         fn one<T: PartialEq>(
@@ -75,21 +92,22 @@ pub(super) struct Mismatch {
     pub harmless: bool,
 }
 
-/// The first mismatch of each lane, the most telling first. A rank's ops from its `horizon` on
-/// came after it had failed, and start none.
-pub(super) fn find(index: &Index, horizon: impl Fn(usize) -> usize) -> Vec<Mismatch> {
+/// The first mismatch of each lane, the most telling first. What a rank calls after it has failed
+/// starts none.
+pub(super) fn find(scene: &Scene) -> Vec<Mismatch> {
+    let index = scene.index;
     let firsts = (0..index.lanes.len()).filter_map(|lane| {
         let position = if index.lanes[lane].is_transfer {
-            first_in_transfers(index, lane, &horizon)
+            first_in_transfers(scene, lane)
         } else {
-            first_in_collectives(index, lane, &horizon)
+            first_in_collectives(scene, lane)
         }?;
         let mut ops = index.seats_of(lane).iter().filter_map(|seat| seat.find(position));
         Some((ops.next(), lane, position))
     });
     let firsts = sorted(firsts).into_iter().enumerate();
     let mut found: Vec<_> =
-        firsts.filter_map(|(n, (_, lane, at))| describe(index, lane, at, n < EXPLAINED)).collect();
+        firsts.filter_map(|(n, (_, lane, at))| describe(scene, lane, at, n < EXPLAINED)).collect();
     break_ties(index, found.iter_mut().map(|mismatch| &mut mismatch.finding));
     found.sort_by_key(|mismatch| mismatch.finding.culprits.is_empty());
     found
@@ -127,7 +145,8 @@ pub(super) fn break_ties<'f>(index: &Index, findings: impl Iterator<Item = &'f m
 pub(super) const NO_MAJORITY: &str =
     "no side has a majority, so the records cannot say which is wrong";
 
-fn first_in_transfers(index: &Index, lane: usize, horizon: impl Fn(usize) -> usize) -> Option<u64> {
+fn first_in_transfers(scene: &Scene, lane: usize) -> Option<u64> {
+    let (index, horizon) = (scene.index, |rank: usize| scene.ranks[rank].own_horizon);
     let [one, other] = index.seats_of(lane) else { return None };
     // Ends that were only lined up are known to face each other just where both have stopped.
     let ops =
@@ -168,11 +187,8 @@ struct Tally {
     pairs: (usize, u64),
 }
 
-fn first_in_collectives(
-    index: &Index,
-    lane: usize,
-    horizon: impl Fn(usize) -> usize,
-) -> Option<u64> {
+fn first_in_collectives(scene: &Scene, lane: usize) -> Option<u64> {
+    let index = scene.index;
     let seats = index.seats_of(lane);
     if seats.len() < 2 {
         return None;
@@ -187,14 +203,14 @@ fn first_in_collectives(
     };
     for seat in seats.iter().filter(numbered) {
         let mut balances: FxHashMap<*const Call, u64> = FxHashMap::default();
-        let horizon = horizon(seat.rank);
+        let horizon = scene.ranks[seat.rank].own_horizon;
         for op in seat.ops.iter().filter(|&&op| (op as usize) < horizon).map(|&op| seat.op(op)) {
             let (position, call) = (seat.position(op), &*op.call);
             if first.is_some_and(|first| position >= first) {
                 break;
             }
             let tally = tallies.entry(position).or_default();
-            match tally.terms.merge(Terms::of(call)) {
+            match tally.terms.merge(Terms::in_context(scene, seat.rank, op)) {
                 Ok(terms) => tally.terms = terms,
                 Err(_) => first = Some(position),
             }
@@ -245,10 +261,11 @@ fn balance(call: &Call, own: u32, places: &[u32]) -> u64 {
 
 type Vote<'s, 'a> = (&'s Seat<'a>, &'a OpRecord);
 
-fn describe(index: &Index, lane: usize, position: u64, explain: bool) -> Option<Mismatch> {
+fn describe(scene: &Scene, lane: usize, position: u64, explain: bool) -> Option<Mismatch> {
+    let index = scene.index;
     let seats = index.seats_of(lane).iter();
     let votes: Vec<Vote> = seats.filter_map(|seat| Some((seat, seat.at(position)?))).collect();
-    let sides = sides(&votes);
+    let sides = sides(scene, &votes);
     let (usual, usual_op) = *sides.first()?.1.first()?;
     let number = words::number(index.rank(usual.rank), usual_op);
     let place = format!("#{number} on {}", words::comm(index, lane));
@@ -280,7 +297,7 @@ fn describe(index: &Index, lane: usize, position: u64, explain: bool) -> Option<
             });
             if let Some(shift) = explain.then(|| Shift::find(next[0].0, usual, position)).flatten()
             {
-                finding.details.push(format!("as if {}", shift.describe(index, &globals(next))));
+                finding.details.extend(shift.describe(index, &globals(next)));
                 harmless = false;
             }
             finding.details.extend(finding.culprits.is_empty().then(|| NO_MAJORITY.to_owned()));
@@ -295,10 +312,10 @@ fn describe(index: &Index, lane: usize, position: u64, explain: bool) -> Option<
 }
 
 /// The groups of ranks that agree, the largest first.
-fn sides<'s, 'a>(votes: &[Vote<'s, 'a>]) -> Vec<(Terms, Vec<Vote<'s, 'a>>)> {
+fn sides<'s, 'a>(scene: &Scene, votes: &[Vote<'s, 'a>]) -> Vec<(Terms, Vec<Vote<'s, 'a>>)> {
     let mut exact: FxHashMap<Terms, Vec<Vote>> = FxHashMap::default();
     for &vote in votes {
-        exact.entry(Terms::of(&vote.1.call)).or_default().push(vote);
+        exact.entry(Terms::in_context(scene, vote.0.rank, vote.1)).or_default().push(vote);
     }
     let by_size = |side: &(Terms, Vec<Vote>)| (Reverse(side.1.len()), side.1[0].0.rank);
     let mut exact = Vec::from_iter(exact);

@@ -115,7 +115,7 @@ pub fn lateness(job: &Job) -> Vec<Lateness> {
 /// whether there is one.
 fn faults(hang: &Hang) -> (Vec<Finding>, Vec<Finding>, bool) {
     let (scene, index) = (hang.scene, hang.scene.index);
-    let mut mismatches = mismatch::find(index, |rank| scene.ranks[rank].own_horizon);
+    let mut mismatches = mismatch::find(scene);
     let mut hangs = hang.proven();
     if mismatches.iter().all(|mismatch| mismatch.harmless) {
         hang.add_chain(&mut hangs);

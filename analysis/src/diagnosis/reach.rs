@@ -53,32 +53,31 @@ pub(super) fn one_at_a_time(index: &Index, open_ended: &[bool]) -> Vec<u64> {
     let mut run = Run {
         index,
         open_ended,
-        made: vec![0; index.seats.len()],
+        made: index.seats.iter().map(|seat| (0, holds_up(seat, 0, open_ended))).collect(),
         passed: vec![0; index.lanes.len()],
         holding: vec![0; index.lanes.len()],
         awake: (0..index.job.ranks().len()).collect(),
     };
     (0..index.lanes.len()).for_each(|lane| run.advance(lane));
-    // Each rank's first op that has not returned, and its first that it has not made.
-    let mut cursors = vec![(0, 0); index.job.ranks().len()];
+    // Each rank's next op, and the (lane, position) of its calls that have yet to return.
+    let mut cursors = vec![(0, Vec::new()); index.job.ranks().len()];
     while let Some(rank) = run.awake.pop() {
         let ops = &index.rank(rank).ops;
-        let (returned, made) = &mut cursors[rank];
-        while *returned < ops.len() {
-            if returned == made {
-                *made = batch_end(ops, *returned);
-                for op in &ops[*returned..*made] {
-                    if let Some(seat) = index.seat_of(rank, op) {
-                        run.make(seat, index.seats[seat].position(op));
-                    }
-                }
-            }
-            let op = &ops[*returned];
-            let seat = index.seat_of(rank, op).map(|seat| &index.seats[seat]);
-            if seat.is_some_and(|seat| seat.position(op) >= run.passed[seat.lane]) {
+        let (next, calls) = &mut cursors[rank];
+        loop {
+            while calls.pop_if(|&mut (lane, position)| position < run.passed[lane]).is_some() {}
+            if !calls.is_empty() || *next == ops.len() {
                 break;
             }
-            *returned += 1;
+            let batch = *next..batch_end(ops, *next);
+            *next = batch.end;
+            for op in &ops[batch] {
+                if let Some(id) = index.seat_of(rank, op) {
+                    let (lane, position) = (index.seats[id].lane, index.seats[id].position(op));
+                    run.make(id, position);
+                    calls.push((lane, position));
+                }
+            }
         }
     }
     run.passed
@@ -87,8 +86,8 @@ pub(super) fn one_at_a_time(index: &Index, open_ended: &[bool]) -> Vec<u64> {
 struct Run<'i, 'a> {
     index: &'i Index<'a>,
     open_ended: &'i [bool],
-    /// How many of its ops each seat has made.
-    made: Vec<usize>,
+    /// How many of its ops each seat has made, and the first position that it holds up.
+    made: Vec<(usize, u64)>,
     /// Each lane's first position that has not finished.
     passed: Vec<u64>,
     /// How many seats have yet to make the call at that position.
@@ -96,19 +95,25 @@ struct Run<'i, 'a> {
     awake: Vec<usize>,
 }
 
+/// The first position that a seat holds up once it has made so many of its ops. What its record
+/// has lost, it is taken to have made.
+fn holds_up(seat: &Seat, made: usize, open_ended: &[bool]) -> u64 {
+    seat.ops.get(made).map_or_else(|| limit(seat, open_ended), |&op| seat.position(seat.op(op)))
+}
+
 impl Run<'_, '_> {
-    /// The first position that a seat holds up. What its record has lost, it is taken to have made.
     fn next(&self, id: usize) -> u64 {
-        let seat = &self.index.seats[id];
-        let op = seat.ops.get(self.made[id]);
-        op.map_or_else(|| limit(seat, self.open_ended), |&op| seat.position(seat.op(op)))
+        self.made[id].1
     }
 
     fn make(&mut self, id: usize, position: u64) {
         let seat = &self.index.seats[id];
         let held = self.next(id) == self.passed[seat.lane];
-        let ahead = seat.ops[self.made[id]..].iter();
-        self.made[id] += ahead.take_while(|&&op| seat.position(seat.op(op)) <= position).count();
+        let (made, next) = &mut self.made[id];
+        while *made < seat.ops.len() && *next <= position {
+            *made += 1;
+            *next = holds_up(seat, *made, self.open_ended);
+        }
         if held && self.next(id) > self.passed[seat.lane] {
             self.holding[seat.lane] -= 1;
             if self.holding[seat.lane] == 0 {

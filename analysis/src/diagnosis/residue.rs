@@ -16,6 +16,7 @@ impl<'a> Hang<'_, '_, 'a> {
         let rules = [
             Self::too_late,
             Self::sudden_death,
+            Self::named_and_lost,
             Self::untimed_stall,
             Self::left_early,
             Self::stuck_on_their_own,
@@ -95,6 +96,28 @@ impl<'a> Hang<'_, '_, 'a> {
             first.suspects = index.globals(others);
         }
         findings
+    }
+
+    /// A peer that the library blamed for an error, and that left no record.
+    fn named_and_lost(&self) -> Vec<Finding> {
+        let scene = self.scene;
+        let mut blamed = rustc_hash::FxHashSet::default();
+        let findings = self.graph.stuck().filter_map(|(_, meeting)| {
+            let errors = meeting
+                .inside
+                .iter()
+                .filter_map(|(_, op)| op.filter(|op| has_failed(op.state) && !timed_out(op)));
+            let peers = errors.filter_map(|op| tell::waits_on(scene, meeting, op));
+            let lost = sorted(
+                peers.filter(|&peer| scene.index.index_of(peer).is_none() && blamed.insert(peer)),
+            );
+            lost.first()?;
+            let (who, op) = (words::ranks(&lost), tell::op(scene, meeting));
+            let summary = format!("{who} left no record, and is the peer on which {op} failed");
+            let finding = Finding::new(Verdict::DeadRank, summary).blaming(lost);
+            Some(tell::about(scene, meeting, finding.with(tell::attendance(scene, meeting, &[]))))
+        });
+        findings.collect()
     }
 
     /// Whether a global rank left no record, or exited without having seen any trouble.
@@ -313,6 +336,13 @@ impl<'a> Hang<'_, '_, 'a> {
                 continue;
             }
             unseen.extend(&meeting.blockers);
+            if first.is_none() && index.comm_of(meeting.lane).size.is_none() && !passed {
+                // Any rank that is in no op may be a member that the input never shows.
+                unseen.extend((0..scene.ranks.len()).filter(|&rank| {
+                    scene.ranks[rank].waits.is_empty()
+                        && index.seat_in(meeting.lane, rank).is_none()
+                }));
+            }
             suspects.extend(index.globals(unseen).into_iter().chain(strangers));
             first = first.or(Some((meeting, passed)));
             if suspects.len() > 2 * (index.job.ranks().len() + index.unrecorded.len()) {

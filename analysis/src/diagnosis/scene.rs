@@ -148,7 +148,15 @@ impl<'i, 'a> Scene<'i, 'a> {
             View::Recorded => reach::behind_absences(index, &open_ended),
             View::Rehearsed => reach::one_at_a_time(index, &open_ended),
         };
-        (0..records.len()).for_each(|rank| scene.locate(rank));
+        // The last op is always looked at, since it may have no lane to be blocked in.
+        let mut first_blocked: Vec<usize> =
+            records.iter().map(|rank| rank.ops.len().saturating_sub(1)).collect();
+        for seat in &index.seats {
+            let blocked = seat.ops_from(scene.blocked[seat.lane]).iter().min();
+            first_blocked[seat.rank] =
+                first_blocked[seat.rank].min(blocked.map_or(usize::MAX, |&op| op as usize));
+        }
+        first_blocked.into_iter().enumerate().for_each(|(rank, first)| scene.locate(rank, first));
         scene.went_on = (0..records.len()).any(|rank| {
             let overdue = |wait: &Wait| scene.is_overdue(rank, wait.op);
             records[rank].liveness == Liveness::Alive || scene.ranks[rank].waits.iter().any(overdue)
@@ -172,7 +180,9 @@ impl<'i, 'a> Scene<'i, 'a> {
         let is_transfer = index.lanes[lane].is_transfer;
         let proves = |op: &OpRecord| op.call.kind == OpKind::Recv || synchronises(&op.call);
         let all_issued = |seat: &Seat| {
-            let proof = seat.ops.iter().rfind(|&&op| self.is_firm(seat, op) && proves(seat.op(op)));
+            let sends = seat.ops.first().is_some_and(|&op| seat.op(op).call.kind == OpKind::Send);
+            let ops = if sends || seat.completed == 0 { &[] } else { &seat.ops[..] };
+            let proof = ops.iter().rfind(|&&op| self.is_firm(seat, op) && proves(seat.op(op)));
             match (proof, seat.history) {
                 (Some(&op), _) => seat.position(seat.op(op)).saturating_add(1),
                 (None, History::Unfinished | History::Mentioned)
@@ -222,7 +232,7 @@ impl<'i, 'a> Scene<'i, 'a> {
 
     /// Finds the ops that a rank waits in. Hosts run ahead of devices, so that is the oldest
     /// unfinished one, unless later ops have overtaken it.
-    fn locate(&mut self, rank: usize) {
+    fn locate(&mut self, rank: usize, first_blocked: usize) {
         let (index, stance) = (self.index, &self.ranks[rank]);
         if stance.behind {
             return;
@@ -239,7 +249,8 @@ impl<'i, 'a> Scene<'i, 'a> {
         let (mut hidden, mut next, mut first) = (false, None, None);
         let mut seen = rustc_hash::FxHashSet::default();
         for (at, op) in ops.iter().enumerate() {
-            if self.view == View::Recorded && op.state.is_complete() {
+            let deduced = self.view == View::Rehearsed || is_unreported(op.state);
+            if (deduced && at < first_blocked) || (!deduced && op.state.is_complete()) {
                 continue;
             }
             let Some(id) = index.seat_of(rank, op) else {

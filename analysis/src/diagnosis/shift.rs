@@ -45,7 +45,7 @@ impl<'a> Shift<'a> {
     }
 
     /// What the odd ranks did.
-    pub fn describe(&self, index: &Index, odd: &[u32]) -> String {
+    pub fn describe(&self, index: &Index, odd: &[u32]) -> Vec<String> {
         let (rank, op) = self.first;
         let what = match (self.skipped, self.calls) {
             (true, 1) => "skipped".to_owned(),
@@ -54,7 +54,12 @@ impl<'a> Shift<'a> {
             (false, calls) => format!("made {calls} extra calls from"),
         };
         let (number, call) = (words::number(index.rank(rank), op), words::call(index, rank, op));
-        format!("{} {what} #{number}: {call}{}", words::ranks(odd), words::site(op))
+        let line = format!(
+            "it seems that {} {what} #{number}: {call}{}",
+            words::ranks(odd),
+            words::site(op)
+        );
+        [line].into_iter().chain(words::callers(op)).collect()
     }
 }
 

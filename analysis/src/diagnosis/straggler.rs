@@ -34,9 +34,9 @@ impl Cost {
         for timing in timings.iter().filter(|timing| !timing.blame.is_nan()) {
             cost.ops += 1;
             cost.late_ops += usize::from(timing.blame > 0.0);
-            cost.blame_ns += f64::from(timing.blame);
+            cost.blame_ns += f64::from(timing.cost);
             cost.idle_ns += f64::from(timing.idle);
-            in_ops += f64::from(timing.usual);
+            in_ops += f64::from(timing.wait + timing.cost);
         }
         // Where only a sample of the ops was timed, it stands for its share of the time.
         let comparable = ops.iter().skip(1).filter(|op| synchronises(&op.call)).count();
@@ -131,8 +131,8 @@ pub(super) fn find(index: &Index) -> Option<Finding> {
     let details = late.iter().take(STRAGGLERS_SHOWN).flat_map(|record| {
         let Cost { ops, late_ops, blame_ns, .. } = record.whole;
         let who = words::who(index, &[record.rank]);
-        let mean = words::time((blame_ns / late_ops.max(1) as f64) as i64);
-        let line = format!("{who} was late in {late_ops} of {ops} ops, by {mean} on average");
+        let lost = words::time(blame_ns as i64);
+        let line = format!("{who} was late in {late_ops} of {ops} ops, by {lost} in all");
         [Some(line), costliest_call(index, record.rank, &measured.timings[record.rank])]
     });
     Some(Finding::new(Verdict::Straggler, summary).blaming(culprits).with(details.flatten()))
@@ -142,9 +142,9 @@ fn costliest_call(index: &Index, rank: usize, timings: &[Timing]) -> Option<Stri
     let record = index.rank(rank);
     let mut costs = rustc_hash::FxHashMap::default();
     for (at, (op, timing)) in record.ops.iter().zip(timings).enumerate() {
-        if timing.blame > 0.0 {
+        if timing.blame > 0.0 && timing.cost > 0.0 {
             let key = (op.member, std::sync::Arc::as_ptr(&op.call));
-            costs.entry(key).or_insert((0, at)).0 += timing.blame as u128;
+            costs.entry(key).or_insert((0, at)).0 += timing.cost as u128;
         }
     }
     let op = &record.ops[costs.into_values().max()?.1];
@@ -156,7 +156,9 @@ fn rotating(index: &Index, records: &[Record]) -> Option<Finding> {
     let total = |of: fn(&Cost) -> f64| records.iter().map(|record| of(&record.whole)).sum::<f64>();
     let (idle, span) = (total(|cost| cost.idle_ns), total(|cost| cost.span_ns));
     let each = idle / records.len() as f64;
-    if idle < THRESHOLD * span || each < SIGNIFICANT_NS {
+    // Ranks also wait for peers that the program itself keeps in other ops.
+    let delayed = total(|cost| cost.blame_ns) >= SIGNIFICANT_NS;
+    if idle < THRESHOLD * span || each < SIGNIFICANT_NS || !delayed {
         return None;
     }
     let summary = format!(

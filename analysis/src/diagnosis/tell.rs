@@ -96,7 +96,7 @@ pub(super) fn whereabouts(scene: &Scene, ranks: &[usize]) -> Vec<String> {
             (_, Some(op), _) => format!("got as far as {}", named(op)),
             (.., Some(op)) if op.state.is_complete() => format!("last finished {}", named(op)),
             (.., Some(op)) => format!("last issued {}", named(op)),
-            (.., None) => "recorded no unfinished op".to_owned(),
+            (.., None) => "had no unfinished op".to_owned(),
         };
         let fate = match record.liveness {
             Liveness::Alive if waits_in.is_none() => "; alive, and in no collective",
@@ -104,6 +104,7 @@ pub(super) fn whereabouts(scene: &Scene, ranks: &[usize]) -> Vec<String> {
             Liveness::Exited => "; exited",
             Liveness::Silent if scene.was_outlived(rank) => "; the heartbeat stopped",
             Liveness::Silent => "; killed",
+            Liveness::Unknown if record.ops.last().is_some_and(|op| is_unreported(op.state)) => "",
             Liveness::Unknown if waits_in.is_none() && !stance.behind => "; in no collective",
             Liveness::Unknown => "",
         };

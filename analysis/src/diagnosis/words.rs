@@ -69,8 +69,10 @@ pub(super) fn number(rank: &Rank, op: &OpRecord) -> u64 {
 }
 
 pub(super) fn kind(op: &OpRecord) -> &str {
-    let own_name = op.call.name.as_deref().filter(|_| op.call.kind == OpKind::Other);
-    own_name.unwrap_or(op.call.kind.name())
+    match op.call.kind {
+        OpKind::Other => op.call.name.as_deref().unwrap_or("op"),
+        kind => kind.name(),
+    }
 }
 
 /// `allreduce #12`, or `send #3 to rank 1`.

@@ -2,6 +2,7 @@
 
 use collscope_analysis::diagnosis::{Verdict, check_calls};
 use collscope_trace::OpKind;
+use collscope_trace::job::Source;
 
 use crate::jobs::*;
 
@@ -37,6 +38,25 @@ fn sends_wait_for_their_receives_unless_they_are_in_one_batch() {
         }
         expect(&check_calls(&job.job()), verdict, &[], suspects);
     }
+}
+
+#[test]
+fn a_gather_must_be_even_where_the_library_takes_one_size() {
+    let mut job = Script::new(3);
+    for rank in 0..3 {
+        job.op(
+            rank,
+            WORLD,
+            with_peer(call(OpKind::Gather, if rank == 1 { 5 } else { 4 }), 0),
+            DONE,
+        );
+    }
+    expect(&check_calls(&job.job()), Verdict::Healthy, &[], &[]);
+    job.ranks.iter_mut().for_each(|rank| rank.source = Source::CallLog);
+    expect(&check_calls(&job.job()), Verdict::Mismatch, &[1], &[]);
+    job.expect(Verdict::Healthy, &[], &[]);
+    job.ranks.iter_mut().for_each(|rank| rank.source = Source::RcclLog);
+    job.expect(Verdict::Mismatch, &[1], &[]);
 }
 
 #[test]

@@ -84,6 +84,17 @@ fn a_death_that_is_noticed_at_once_is_told_from_the_kills_that_follow() {
 }
 
 #[test]
+fn dumps_written_on_an_error_name_the_peer_that_wrote_none() {
+    let mut job = started();
+    for rank in [0, 1] {
+        job.timed(rank, ERROR, 105.0, Some(112.0)).waiting_on = Some(2);
+    }
+    job.fate(0..4, Liveness::Unknown, 120.0);
+    job.ranks.iter_mut().for_each(|rank| rank.may_be_stale = true);
+    expect(&diagnose(&job.without(&[2])), Verdict::DeadRank, &[2], &[]);
+}
+
+#[test]
 fn a_rank_that_exits_early_is_missing_although_its_peers_fail_before_it_is_gone() {
     let mut job = started();
     for rank in 0..3 {

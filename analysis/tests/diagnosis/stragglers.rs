@@ -26,7 +26,7 @@ fn when(late: bool, by: f64) -> f64 {
 #[test]
 fn the_cost_is_stated_and_must_pass_a_tenth_of_the_time() {
     let text = job(4, 101, |rank, _| when(rank == 2, 11.0)).expect(Verdict::Straggler, &[2], &[]);
-    assert_says(&text, &["costs 50% of the time (1.10 s of 2.20 s)", "100 of 100 ops, by 11.0 ms"]);
+    assert_says(&text, &["costs 50% of the time (1.10 s of 2.20 s)", "late in 100 of 100 ops"]);
     job(4, 101, |rank, _| when(rank == 2, 1.4)).expect(Verdict::Straggler, &[2], &[]);
     job(4, 101, |rank, _| when(rank == 2, 1.1)).expect(Verdict::Healthy, &[], &[]);
 }
@@ -81,7 +81,8 @@ fn a_rank_that_is_late_from_waiting_for_the_straggler_is_not_one() {
             job.timed(rank, DONE, left + 10.0, Some(start + 42.0));
         }
     }
-    job.expect(Verdict::Straggler, &[1], &[]);
+    // The one delay makes it late on both communicators, but is lost once a step.
+    assert_says(&job.expect(Verdict::Straggler, &[1], &[]), &["costs 48% of the time (780 ms"]);
     let rows = lateness(&job.job());
     let mean_ms = |comm, rank| {
         rows.iter()
