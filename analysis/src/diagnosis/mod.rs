@@ -66,6 +66,9 @@ fn conclude(hang: &Hang) -> Diagnosis {
     if causes.is_empty() {
         causes = hang.residue();
         hang.add_chain(&mut causes);
+    } else if !mismatched {
+        // A dump that is a moment too early looks the same, so beside a proven cause it is no charge.
+        notes.extend(hang.untimed_stall());
     }
     let mut stuck = if causes.is_empty() { Vec::new() } else { hang.stuck_ops() };
     match (!mismatched && scene.trouble.is_none()).then(|| crossing::find(scene)).flatten() {

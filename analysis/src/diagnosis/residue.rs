@@ -129,7 +129,7 @@ impl<'a> Hang<'_, '_, 'a> {
     }
 
     /// A dump without a time shows a stall only if the peers went on and came to wait for its rank.
-    fn untimed_stall(&self) -> Vec<Finding> {
+    pub fn untimed_stall(&self) -> Vec<Finding> {
         let awaited = |ranks: &[usize]| ranks.iter().any(|&r| !self.graph.awaited_by[r].is_empty());
         let stalls = self.stalls(Stall::Untimed).filter(|_| !self.moving);
         stalls
