@@ -5,8 +5,9 @@ use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
+use collscope_trace::job::Source;
 use collscope_trace::record::is_record;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::calls::Process;
 use super::files::{File, Pattern};
@@ -173,10 +174,12 @@ fn dump(
 pub fn sort(files: &[File], outcomes: Vec<Outcome>, warnings: &mut Vec<String>) -> Found {
     // An empty or unreadable file is unrelated, unless it is named like the ranks' files beside it.
     let kin = |file: &File| (file.path.parent().map(Path::to_owned), Pattern::of(&file.path).text);
-    let family = |(file, outcome): (&File, &Outcome)| {
-        matches!(outcome.held, Held::Dump(_) | Held::Rccl(_)).then(|| kin(file))
+    let family = |(file, outcome): (&File, &Outcome)| match outcome.held {
+        Held::Dump(_) => Some((kin(file), Source::TorchDump)),
+        Held::Rccl(_) => Some((kin(file), Source::RcclLog)),
+        _ => None,
     };
-    let families: FxHashSet<_> = files.iter().zip(&outcomes).filter_map(family).collect();
+    let families: FxHashMap<_, _> = files.iter().zip(&outcomes).filter_map(family).collect();
     let is_ours = |file: &File| {
         let ends = [".record", ".dump", ".calls"];
         ends.iter().any(|end| file.path.to_string_lossy().ends_with(end))
@@ -186,9 +189,15 @@ pub fn sort(files: &[File], outcomes: Vec<Outcome>, warnings: &mut Vec<String>) 
     let mut found = Found::default();
     let mut faults = Vec::new();
     for (file, mut outcome) in files.iter().zip(outcomes) {
+        let unreadable = matches!(outcome.held, Held::Unrelated | Held::Nothing);
+        let family = unreadable.then(|| families.get(&kin(file))).flatten();
+        if family == Some(&Source::TorchDump) {
+            // Its rank lived to write it, so it must not pass for one that left no dump.
+            found.dumps.push(Dump::unreadable(file));
+        }
         match outcome.held {
             Held::Unrelated => {
-                if file.named || families.contains(&kin(file)) || has_ours && is_ours(file) {
+                if file.named || family.is_some() || has_ours && is_ours(file) {
                     let why = if file.bytes == 0 { "it is empty" } else { "it holds no records" };
                     outcome.faults.push(format!("left out: {why}"));
                 }

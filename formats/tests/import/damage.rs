@@ -151,3 +151,16 @@ fn a_failed_checksum_discards_the_dump() {
     assert_eq!(ops(&job, 1), [""; 0]);
     assert_warns(&job, &["t1", "checksum"]);
 }
+
+#[test]
+fn a_dump_that_lost_the_op_it_waits_in_is_not_taken_for_idle_or_dead() {
+    for case in ["order_deadlock", "subgroup_chain"] {
+        let case = format!("torch-2.16-gloo/{case}/pickle");
+        let whole = read(&format!("{case}/comm_lib_trace_rank_1"));
+        for len in (0..whole.len()).step_by(37) {
+            let folder = Folder::new();
+            folder.copy(&case, |rank| format!("t{rank}")).file("t1", &whole[..len]);
+            assert!(!diagnose(&folder.load()).culprits.contains(&1), "{case} cut at {len}");
+        }
+    }
+}

@@ -147,7 +147,8 @@ fn a_lost_line_frames_no_rank() {
 #[test]
 fn a_log_cut_in_mid_line_frames_no_rank() {
     let log = nccl_log(100, 0xa, &[3, 3, 3]);
-    let last_line = log.len() - op_line(102, "AllReduce", 102, 3).len();
+    let log: String = log.lines().map(|line| format!("(Worker pid=7) {line}\n")).collect();
+    let last_line = log.rfind("(Worker").unwrap();
     for end in last_line + 1..log.len() {
         assert_eq!(verdict(&load_one(&log[..end])), "inconclusive []", "{}", &log[last_line..end]);
     }

@@ -13,6 +13,7 @@ use super::scan::{after, after_last, decimal, hex, launcher_label, places, torch
 use crate::import::calls::{self, Calls, Ending, Process, Record, What};
 use crate::import::files::File;
 use crate::import::limits::MAX_RANKS;
+use crate::import::lines;
 
 /// `host:pid:tid [device]`.
 #[derive(Clone, Copy)]
@@ -45,6 +46,8 @@ pub struct Reader<'a> {
     calls: usize,
     /// Ray has hidden some process's calls.
     hidden: bool,
+    /// All that stood before `NCCL` on the last of its lines.
+    last_prefix: String,
 }
 
 /// Whether the line ends in the middle of one of NCCL's messages.
@@ -78,7 +81,17 @@ fn prefix(text: &str) -> Option<(&str, Prefix<'_>)> {
 impl<'a> Reader<'a> {
     pub fn new(file: &'a File) -> Self {
         let (processes, by_pid, users, waiting, shared) = Default::default();
-        Self { file, processes, by_pid, users, waiting, shared, calls: 0, hidden: false }
+        Self {
+            file,
+            processes,
+            by_pid,
+            users,
+            waiting,
+            shared,
+            calls: 0,
+            hidden: false,
+            last_prefix: String::new(),
+        }
     }
 
     /// How many calls have been read.
@@ -88,7 +101,11 @@ impl<'a> Reader<'a> {
 
     /// Whether a last line that has no line break is the start of a known process's prefix.
     pub fn is_cut_prefix(&self, line: &[u8]) -> bool {
-        let line = String::from_utf8_lossy(line);
+        let line = lines::plain(line);
+        let shape = |text: &str| text.replace(|c: char| c.is_ascii_digit(), "");
+        if !self.processes.is_empty() && shape(&self.last_prefix).starts_with(&shape(&line)) {
+            return true;
+        }
         let mut hosts = self.processes.iter().filter_map(|process| process.host.as_deref());
         let last_word = line.rsplit(' ').next().unwrap_or_default();
         line.trim_end().ends_with("NCCL INFO")
@@ -126,6 +143,7 @@ impl<'a> Reader<'a> {
             let level = line[anchor + 4..].trim_start_matches(' ');
             let Some(process) = self.process(prefix, &level[4..], number) else { return false };
             if owner.is_none() {
+                line[..anchor].clone_into(&mut self.last_prefix);
                 let label = torch_rank(before).or_else(|| launcher_label(line));
                 self.processes[process].label = self.processes[process].label.or(label);
             }

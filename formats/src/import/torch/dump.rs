@@ -119,6 +119,11 @@ impl Dump {
         Some((first, self.ops.iter().rev().find_map(|op| op.begin)?))
     }
 
+    /// Stands for a file that is named as a dump but holds nothing that can be read.
+    pub fn unreadable(file: &File) -> Self {
+        read(b"", Encoding::Json, file, &Shared::default())
+    }
+
     /// Forgets all but that the rank wrote a dump.
     pub fn discard(&mut self, fault: String) {
         (self.groups, self.ops) = Default::default();
@@ -162,7 +167,11 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
     if groups.is_empty() && !matches!(top("pg_config"), Value::Dict(_)) {
         fault.get_or_insert("it has no entries and no process groups".into());
     }
-    let all_statuses_known = status::attach(&tree, top("pg_status"), &mut groups);
+    // A rank's counts would frame it where the entries that show what it waits in are lost.
+    let statuses = if fault.is_some() { Value::None } else { top("pg_status") };
+    let all_statuses_known = status::attach(&tree, statuses, &mut groups);
+    let has_all_entries = fault.is_none()
+        || encoding == Encoding::Json && entries.malformed == 0 && top("entries") != Value::None;
 
     let Entries { mut ops, mut ids, .. } = entries;
     let is_gloo = |lane: u32| groups[lane as usize].library.as_deref() == Some("gloo");
@@ -175,6 +184,9 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
     batches::resolve(&mut ops, &mut ids, finished_up_to);
     let tallies = batches::number(&mut ops, &ids, groups.len());
     groups.iter_mut().zip(tallies).for_each(|(group, tally)| group.tally = tally);
+    if !has_all_entries {
+        ops.retain(|op| op.state.is_complete());
+    }
     ops.shrink_to_fit();
 
     let versions = [top("nccl_version"), top("comm_lib_version")];
