@@ -140,7 +140,7 @@ pub fn op_on_comm(job: &Job, rank: &Rank, record: &OpRecord) -> String {
 
 /// Where a rank is, such as `in allreduce #7 on "dp"` or `last finished allgather #6 on "dp"`.
 pub fn position(job: &Job, position: &Position<'_>) -> String {
-    let Some(op) = position.op() else { return "no op in its record".into() };
+    let Some(op) = position.op() else { return "no unfinished op in its record".into() };
     let verb = match op.state {
         OpState::Pending | OpState::Started => "in",
         OpState::Ended(WorkResult::Timeout) => "timed out in",

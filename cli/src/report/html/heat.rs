@@ -138,5 +138,5 @@ fn dense(page: &Page<'_>, out: &mut String, map: &Map, scale_ns: u64) {
         format!("rank {rank}{host}, {}", duration(cell.mean_ns()))
     });
     let named = named.collect::<Vec<_>>().join("; ");
-    about(out, &format!("Latest: {named}. The median rank: {}.", duration(median_ns)));
+    about(out, &format!("Late by most: {named}. The median rank: {}.", duration(median_ns)));
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use collscope_analysis::stats::{Position, is_unfinished};
 use collscope_trace::Job;
-use collscope_trace::job::{CommId, OpRecord, Rank};
+use collscope_trace::job::{CommId, OpRecord};
 use rustc_hash::FxHashMap;
 
 /// Without times, each op takes this much of the axis.
@@ -28,14 +28,15 @@ pub fn is_timed(job: &Job) -> bool {
 }
 
 /// A lane of at most `most` ops for each of these ranks.
-pub fn lanes<'a>(ranks: &[&'a Rank], most: usize, timed: bool) -> Vec<Lane<'a>> {
-    let lane = |&rank: &&'a Rank| {
-        let position = Position::of(rank);
+pub fn lanes<'a>(ranks: &[Position<'a>], most: usize, timed: bool) -> Vec<Lane<'a>> {
+    let lane = |&position: &Position<'a>| {
+        let rank = position.rank;
         let bar = |at: usize| {
             let (op, slot) = (&rank.ops[at], at as u64 * SLOT);
             let start = if timed { op.begin?.unix_ns() } else { slot };
             let end = if timed { op.end.map_or(start, |end| end.unix_ns()) } else { slot + SLOT };
-            Some(Bar { op, start, end: (!is_unfinished(op)).then_some(end.max(start)) })
+            let open = is_unfinished(op) || position.oldest == Some(at);
+            Some(Bar { op, start, end: (!open).then_some(end.max(start)) })
         };
         Lane { position, bars: window(&position, most).filter_map(bar).collect() }
     };
@@ -94,7 +95,7 @@ mod tests {
     #[test]
     fn hosts_whose_clocks_differ_are_drawn_on_one() {
         let job = Scenario { ranks: 16, skew_ns: 5_000_000_000, ..Scenario::default() }.job();
-        let lanes = lanes(&job.ranks().iter().collect::<Vec<_>>(), 10, true);
+        let lanes = lanes(&job.ranks().iter().map(Position::of).collect::<Vec<_>>(), 10, true);
         let last_end = |lane: &Lane<'_>| lane.bars[9].end.unwrap();
         assert!(last_end(&lanes[0]).abs_diff(last_end(&lanes[15])) < 100_000);
     }

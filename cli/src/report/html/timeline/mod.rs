@@ -3,8 +3,10 @@
 mod axis;
 mod lane;
 
+use collscope_analysis::stats::{Position, op_bytes};
 use collscope_trace::job::{Liveness, OpState, Rank};
 use collscope_trace::text;
+use rustc_hash::FxHashMap;
 
 use self::axis::{Axis, CUT_WIDTH};
 use self::lane::{Bar, Lane};
@@ -37,8 +39,12 @@ pub(super) fn last_ops(page: &Page<'_>, out: &mut String) {
             false => "This source has no times, so ops are in the order issued.",
         },
     );
-    let all: Vec<&Rank> = job.ranks().iter().collect();
-    let in_view = if all.len() <= MOST_IN_VIEW { all.clone() } else { chosen(page) };
+    let all = positions(page);
+    let mut in_view = all.clone();
+    if all.len() > MOST_IN_VIEW {
+        let chosen = chosen(page);
+        in_view.retain(|at| chosen.contains(&at.rank.rank));
+    }
     let lanes = lane::lanes(&in_view, OPS_IN_VIEW, timed);
     key(page, out, &lanes);
     draw(page, out, &lanes, timed, true);
@@ -51,6 +57,19 @@ pub(super) fn last_ops(page: &Page<'_>, out: &mut String) {
     let most = (MOST_FOLDED_BARS / folded.len()).min(OPS_IN_VIEW);
     draw(page, out, &lane::lanes(folded, most, timed), timed, false);
     out.push_str("</details>\n");
+}
+
+/// Where each rank is. If its source records no completions, only the verdict can tell.
+fn positions<'a>(page: &Page<'a>) -> Vec<Position<'a>> {
+    let stuck: FxHashMap<u32, usize> =
+        page.diagnosis.stuck.iter().map(|at| (at.rank, at.op)).collect();
+    let position = |rank: &'a Rank| match (Position::of(rank), stuck.get(&rank.rank)) {
+        (Position { oldest: None, .. }, Some(&op)) => {
+            Position { rank, oldest: Some(op), unfinished: 1 }
+        }
+        (position, _) => position,
+    };
+    page.view.job.ranks().iter().map(position).collect()
 }
 
 /// The colours that these lanes use.
@@ -76,7 +95,7 @@ fn key(page: &Page<'_>, out: &mut String, lanes: &[Lane<'_>]) {
 }
 
 /// The ranks that the verdict names, one from each place that ranks are in, and their neighbours.
-fn chosen<'a>(page: &Page<'a>) -> Vec<&'a Rank> {
+fn chosen(page: &Page<'_>) -> Vec<u32> {
     let job = page.view.job;
     let mut places = places(job, |_| false);
     places.sort_by_key(|place| place.ranks.len());
@@ -86,13 +105,12 @@ fn chosen<'a>(page: &Page<'a>) -> Vec<&'a Rank> {
         blamed.iter().flat_map(|&rank| [rank.saturating_sub(1), rank.saturating_add(1)]);
     let spread = numbers().step_by(job.ranks().len() / CHOSEN);
     let wanted = blamed.iter().copied().chain(places.iter().map(|place| place.ranks[0]));
-    let mut chosen: Vec<&Rank> = Vec::new();
-    for rank in wanted.chain(neighbours).chain(spread).filter_map(|rank| job.rank(rank)) {
-        if chosen.len() < CHOSEN && chosen.iter().all(|known| known.rank != rank.rank) {
+    let mut chosen: Vec<u32> = Vec::new();
+    for rank in wanted.chain(neighbours).chain(spread).filter(|&rank| job.rank(rank).is_some()) {
+        if chosen.len() < CHOSEN && !chosen.contains(&rank) {
             chosen.push(rank);
         }
     }
-    chosen.sort_by_key(|rank| rank.rank);
     chosen
 }
 
@@ -153,8 +171,7 @@ fn draw_bar(
     let mut tip = vec![words::op(rank, bar.op)];
     if detailed {
         tip[0] = words::op_on_comm(job, rank, bar.op);
-        let bytes =
-            collscope_analysis::stats::op_bytes(job.comm(rank.member_of(bar.op).comm), bar.op);
+        let bytes = op_bytes(job.comm(rank.member_of(bar.op).comm), bar.op);
         tip.extend(bytes.map(text::bytes));
         tip.extend(bar.op.running_ns().map(text::duration));
         tip.extend(words::call_site(bar.op));
