@@ -1,3 +1,35 @@
 //! What a communication library embeds.
 //!
 //! This crate is internal and may change in any release. Depend on `collscope` instead.
+
+mod clock;
+mod comm;
+mod failure;
+mod files;
+#[cfg(feature = "cuda")]
+pub mod gpu;
+mod hooks;
+mod label;
+mod op;
+mod process;
+mod profiler;
+mod recorder;
+mod reporter;
+mod say;
+mod shared;
+mod snapshot;
+mod spin;
+mod store;
+mod threads;
+mod watchdog;
+
+pub use collscope_config::{Config, ConfigError};
+pub use collscope_trace::{DType, OpKind, Phase, PhaseTime, ReduceOp, Sample, Timer, WorkResult};
+pub use comm::{CommInfo, Communicator, CommunicatorBuilder};
+pub use failure::Failure;
+pub use hooks::{Hooks, OpInfo};
+pub use label::Label;
+pub use op::{ActiveOp, Group, Op, PhaseScope, Timing};
+pub use profiler::{Profiler, ProfilerBuilder};
+pub use reporter::Reporter;
+pub use snapshot::{OpStats, Snapshot};

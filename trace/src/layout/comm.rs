@@ -261,6 +261,7 @@ impl OpArgs {
     }
 
     /// From words.
+    #[inline]
     pub fn unpack(words: [u64; OP_WORDS]) -> Self {
         let [what, labels, count, stream, timeout_ms, seq, op_count, begin, rest @ ..] = words;
         let [step, group, peer_sizes, _] = rest;

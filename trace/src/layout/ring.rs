@@ -210,6 +210,12 @@ impl<W: Word, const N: usize> Slot<W, N> {
         self.state.store(State::open(ticket), Release);
     }
 
+    /// For the op's handle: its arguments.
+    #[inline]
+    pub fn held_args(&self) -> [u64; N] {
+        std::array::from_fn(|index| self.args[index].load(Relaxed))
+    }
+
     /// For the op's handle: notes the phase that it is in.
     #[inline]
     pub fn set_phase(&self, phase: Option<Phase>) {

@@ -222,12 +222,6 @@ impl SampleReader {
         range.filter_map(decode).collect()
     }
 
-    /// Whether it was made late enough to know all that a sample refers to.
-    pub fn knows(&self, words: &SampleWords) -> bool {
-        let [algo, tag, _] = Self::args(words).label_numbers();
-        self.comms.contains_key(&words.comm) && usize::from(algo.max(tag)) <= self.names.0.len()
-    }
-
     fn args(words: &SampleWords) -> OpArgs {
         OpArgs { what: words.what, labels: words.labels, ..OpArgs::unpack([0; OP_WORDS]) }
     }

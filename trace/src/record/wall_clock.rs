@@ -40,10 +40,17 @@ impl WallClock {
         Time::from_unix_ns(base_ns.saturating_add(since))
     }
 
-    /// A later moment of an op that began at `begin`. Durations never follow the wall clock.
+    /// Another moment of an op that began at `begin`, which a GPU's clock may even put before it.
+    /// Durations never follow the wall clock.
     pub fn later(&self, begin: Option<Time>, begin_ticks: u64, ticks: u64) -> Option<Time> {
-        let since = self.scale.ns(ticks.saturating_sub(begin_ticks));
-        Time::from_unix_ns(begin.filter(|_| ticks != 0)?.unix_ns().saturating_add(since))
+        let begin = begin.filter(|_| ticks != 0)?.unix_ns();
+        let apart = self.scale.ns(ticks.abs_diff(begin_ticks));
+        let moment = if ticks < begin_ticks {
+            begin.saturating_sub(apart)
+        } else {
+            begin.saturating_add(apart)
+        };
+        Time::from_unix_ns(moment)
     }
 }
 

@@ -1,0 +1,208 @@
+//! A communicator's state, shared by its handles, its ops and the watchdog.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
+use collscope_trace::job::MAX_RANKS;
+use collscope_trace::layout::calls::Entry;
+use collscope_trace::layout::{CommHeader, CommView, Cursor, Overlay, Wire, comm_flags, optional};
+use collscope_trace::text::printable;
+
+use super::CommInfo;
+use super::builder::Options;
+use super::trouble::Trouble;
+use crate::process::{Birth, thread_id};
+use crate::recorder::Recorder;
+use crate::say::error;
+use crate::shared::Shared;
+use crate::spin::SpinLock;
+use crate::store::Store;
+
+pub(crate) struct CommState {
+    pub birth: Birth,
+    /// Held while an op begins, and while a sample is counted.
+    pub ring: SpinLock<Cursor>,
+    /// Its words live in the recorder's store, or in `annex`.
+    pub view: CommView<'static>,
+    pub recorder: Arc<Recorder>,
+    /// For collectives, and for sends and receives.
+    pub samplers: [Sampler; 2],
+    pub counter: Option<Arc<AtomicU64>>,
+    pub timeout_ms: u64,
+    /// The step plus one.
+    pub step: AtomicU64,
+    /// The rank filter lets this rank trace.
+    pub reports: AtomicBool,
+    pub forced: AtomicBool,
+    step_forced: AtomicBool,
+    step_interval: u64,
+    pub serial: u32,
+    pub info: CommInfo,
+    pub trouble: Trouble,
+    section: &'static [AtomicU64],
+    /// Holds the section when the record has no room, so that its ops are still watched.
+    annex: Option<Store>,
+}
+
+impl CommState {
+    pub fn new(
+        shared: &Shared,
+        registry: &SamplingRegistry,
+        mut info: CommInfo,
+        options: Options,
+        timeout: Duration,
+    ) -> Option<Self> {
+        if info.rank >= info.size || info.size > MAX_RANKS {
+            let (library, rank, size) = (printable(&info.library), info.rank, info.size);
+            error!(
+                "{library} communicator {:#x} is not recorded: it cannot have rank {rank} of {size}",
+                info.id
+            );
+            return None;
+        }
+        let (config, recorder) = (&shared.config, shared.recorder.clone());
+        let members = std::mem::take(&mut info.members);
+        let members = if members.len() == info.size as usize { members } else { Vec::new() };
+        info.global_rank = info.global_rank.or(members.get(info.rank as usize).copied());
+        let capacity = config.buffer_size.clamp(1, 1 << 24);
+        let (section, annex) =
+            shared.comm_section(CommView::words(capacity, info.size as usize))?;
+        let header = CommHeader::over(section)?;
+        header.size.set(info.size.into());
+        header.capacity.set(capacity as u64);
+        let sampler = || match options.weight {
+            Some(weight) => Sampler::new(config.sampling_mode, weight),
+            None => registry.sampler(&info.library),
+        };
+        let state = Self {
+            birth: recorder.birth,
+            ring: SpinLock::new(Cursor::default()),
+            view: CommView::new(section)?,
+            samplers: [sampler(), sampler()],
+            counter: options.counter,
+            timeout_ms: crate::op::timeout_ms(timeout),
+            step: AtomicU64::new(0),
+            reports: AtomicBool::new(false),
+            forced: AtomicBool::new(false),
+            step_forced: AtomicBool::new(false),
+            step_interval: config.step_interval_for(&info.library).max(0) as u64,
+            serial: shared.next_serial(),
+            trouble: Trouble::new(options.on_abort, options.poll_errors),
+            recorder,
+            info,
+            section,
+            annex,
+        };
+        state.publish(&members);
+        state.reports.store(config.reports_rank(&state.info.library, state.global_rank()), Relaxed);
+        state.publish_weight();
+        Some(state)
+    }
+
+    fn publish(&self, members: &[u32]) {
+        let (header, info) = (self.view.header, &self.info);
+        let (parent, color, key) = info.split.unwrap_or_default();
+        header.id.set(info.id);
+        header.rank.set(info.rank.into());
+        header.global_rank.set(optional::pack(info.global_rank));
+        header.device.set(optional::pack(info.device));
+        header.thread.set(thread_id());
+        header.parent.set(parent.into());
+        header.created.set(self.recorder.clock.ticks());
+        header.library.set(&info.library);
+        header.name.set(info.name.as_deref().unwrap_or_default());
+        let stratified = self.samplers[0].mode() == SamplingMode::Stratified;
+        let flags = u64::from(stratified) * comm_flags::STRATIFIED;
+        header.flags.set(flags | (u64::from(!members.is_empty()) * comm_flags::HAS_MEMBERS));
+        self.view
+            .members
+            .iter()
+            .zip(members)
+            .for_each(|(word, &rank)| word.set(optional::pack(Some(rank))));
+        header.serial.publish(self.serial.into());
+        if self.recorder.call_log.is_some() {
+            let stored =
+                self.section[..CommHeader::WORDS].iter().chain(&self.view.members[..members.len()]);
+            let words: Vec<u64> =
+                [color as u64, key as u64].into_iter().chain(stored.map(Wire::get)).collect();
+            self.log(Entry::CommCreate, &words);
+        }
+    }
+
+    /// Shows readers the weight that is in force.
+    pub fn publish_weight(&self) {
+        let weight = self.samplers[0].weight_at(self.view.header.position.collective_count.get());
+        self.view.header.weight.set(if self.reports.load(Relaxed) {
+            weight.max(0) as u64
+        } else {
+            0
+        });
+    }
+
+    /// The store for its histograms.
+    #[inline]
+    pub fn store(&self) -> Option<&Store> {
+        self.annex.is_none().then(|| &self.recorder.store)
+    }
+
+    pub fn given_global_rank(&self) -> Option<u32> {
+        optional::unpack(self.view.header.global_rank.get())
+    }
+
+    /// The best guess at the global rank from inside the process.
+    pub fn global_rank(&self) -> u32 {
+        let launched = self.recorder.launcher.as_ref().map(|launcher| launcher.rank);
+        self.given_global_rank().or(launched).unwrap_or(self.info.rank)
+    }
+
+    #[inline]
+    pub fn is_forced(&self) -> bool {
+        self.forced.load(Relaxed) | self.step_forced.load(Relaxed)
+    }
+
+    pub fn set_step(&self, step: u64) {
+        self.step.store(step.saturating_add(1), Relaxed);
+        self.step_forced
+            .store(self.step_interval != 0 && step.is_multiple_of(self.step_interval), Relaxed);
+    }
+
+    pub fn set_weight_from(&self, weight: i64, from: [u64; 2]) {
+        self.samplers
+            .iter()
+            .zip(from)
+            .for_each(|(sampler, from)| sampler.set_weight_from(weight, from));
+    }
+
+    pub fn log(&self, entry: Entry, words: &[u64]) {
+        if let Some(log) = &self.recorder.call_log {
+            log.event(entry, self.serial, self.recorder.clock.ticks(), words);
+        }
+    }
+
+    /// Its last handle is gone.
+    pub fn close(&self) {
+        self.trouble.forget_callbacks();
+        self.publish_weight();
+        self.log(Entry::CommDestroy, &[]);
+        self.view.header.closed.publish(self.recorder.clock.ticks());
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.view.header.closed.observe() != 0
+    }
+
+    /// Whether an op still holds one of its slots.
+    pub fn has_ops_in_flight(&self) -> bool {
+        let used = self.view.header.position.head.observe() as usize;
+        self.view.slots.iter().take(used).any(|slot| slot.state().is_held())
+    }
+}
+
+impl Drop for CommState {
+    fn drop(&mut self) {
+        self.store().inspect(|store| store.retire(self.section));
+    }
+}

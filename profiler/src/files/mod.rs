@@ -1,0 +1,136 @@
+//! The profiler's files other than the mapped record, and the thread that tends them.
+
+mod dump;
+mod pipe;
+mod requests;
+mod snapshots;
+
+use std::fmt::Arguments;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::Config;
+use crate::recorder::Recorder;
+use crate::say::{error, warning};
+use crate::shared::Shared;
+use crate::threads::catch;
+
+const PERIOD: Duration = Duration::from_millis(100);
+/// Thousands of ranks may share one file server.
+const NETWORK_POLL_PERIOD: Duration = Duration::from_secs(1);
+
+/// Trouble with the disk gets one warning, not one for each file and attempt.
+#[derive(Default)]
+pub(crate) struct Complaint(AtomicBool);
+
+impl Complaint {
+    pub fn make(&self, message: Arguments<'_>) {
+        if !self.0.swap(true, Relaxed) {
+            warning!("{message}");
+        }
+    }
+}
+
+pub(crate) struct Files {
+    recorder: Arc<Recorder>,
+    dir: Option<PathBuf>,
+    pub complaint: Complaint,
+    dumps: Mutex<dump::Dumps>,
+    pipes: Mutex<pipe::Pipes>,
+    requests: Mutex<requests::Requests>,
+    snapshots: Mutex<snapshots::Snapshots>,
+    /// The rank that names the process's dumps, once a communicator has given one.
+    rank: Mutex<Option<u32>>,
+}
+
+impl Files {
+    pub fn new(
+        config: &Config,
+        dir: Option<PathBuf>,
+        recorder: Arc<Recorder>,
+        complaint: Complaint,
+    ) -> Self {
+        let files = Self {
+            complaint,
+            dumps: Mutex::new(dump::Dumps::new(config)),
+            pipes: Mutex::new(pipe::Pipes::new(config)),
+            requests: Mutex::new(requests::Requests::new(dir.as_deref(), &recorder)),
+            snapshots: Mutex::new(snapshots::Snapshots::new(config)),
+            rank: Mutex::default(),
+            recorder,
+            dir,
+        };
+        files.publish_snapshot();
+        files
+    }
+
+    pub fn dir(&self) -> Option<&Path> {
+        self.dir.as_deref()
+    }
+
+    /// Whether there is anything for the thread to do.
+    pub fn need_tending(&self) -> bool {
+        self.dir.is_some() || self.pipes.lock().is_on()
+    }
+
+    /// How often the control file is read.
+    pub fn poll_period(&self) -> Duration {
+        if self.recorder.store.is_mapped() { PERIOD } else { NETWORK_POLL_PERIOD }
+    }
+
+    /// The process is, among others perhaps, this rank.
+    pub fn add_rank(&self, rank: u32) {
+        self.rank.lock().get_or_insert(rank);
+        self.pipes.lock().open(rank);
+    }
+
+    /// Grows the record's file ahead of need.
+    pub fn make_room(&self, words: usize) {
+        if let (Err(error), Some(dir)) = (self.recorder.store.make_room(words), self.dir()) {
+            self.complaint.make(format_args!(
+                "the record in {} cannot grow: {error}; what does not fit is dropped and counted",
+                dir.display()
+            ));
+        }
+    }
+
+    pub fn close(&self) {
+        self.check_call_log();
+        self.pipes.lock().close();
+        self.publish_snapshot();
+    }
+
+    fn check_call_log(&self) {
+        if let Some(error) = self.recorder.call_log.as_ref().and_then(|log| log.take_error()) {
+            self.complaint
+                .make(format_args!("the call log stops here, and the job goes on: {error}"));
+        }
+    }
+}
+
+pub(crate) fn tend(shared: &Shared) {
+    let files = &shared.files;
+    let mut polled = Instant::now();
+    while !shared.is_closing() {
+        let round = catch(|| {
+            files.make_room(0);
+            files.check_call_log();
+            files.keep_snapshot_fresh();
+            if polled.elapsed() + PERIOD / 2 >= files.poll_period() {
+                polled = Instant::now();
+                files.carry_out_requests(shared);
+            }
+            let asked = files.pipes.lock().poll();
+            asked.into_iter().for_each(|rank| files.dump_or_complain(Some(rank)));
+        });
+        if let Err(panic) = round {
+            return error!("the thread that tends the files panicked, and stops: {panic}");
+        }
+        std::thread::park_timeout(PERIOD);
+    }
+}

@@ -1,0 +1,85 @@
+//! Makes and carries out the requests in the control file.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use collscope_trace::control::Control;
+use collscope_trace::layout::Wire;
+
+use super::Files;
+use crate::recorder::Recorder;
+use crate::shared::Shared;
+
+/// Failures this soon after a request for dumps are part of the same trouble.
+const SAME_TROUBLE: Duration = Duration::from_secs(60);
+
+pub(super) struct Requests {
+    /// What the file held when it was last read. What stood at the start was meant for another run.
+    known: Control,
+    /// The last request that a rank in trouble made, and when this process learnt of it.
+    trouble: Option<(u64, Instant)>,
+}
+
+impl Requests {
+    pub fn new(dir: Option<&Path>, recorder: &Recorder) -> Self {
+        let known = dir.and_then(|dir| Control::read(dir).ok()).unwrap_or_default();
+        recorder.store.header().control_done.set(known.serial());
+        Self { known, trouble: None }
+    }
+}
+
+impl Files {
+    pub(super) fn carry_out_requests(&self, shared: &Shared) {
+        let Some(dir) = self.dir() else { return };
+        let mut requests = self.requests.lock();
+        let Some(control) = Control::read(dir).ok().filter(|control| *control != requests.known)
+        else {
+            return;
+        };
+        // Compared, not counted: a file that was deleted starts its numbers again.
+        let changes =
+            control.weights.iter().filter(|change| !requests.known.weights.contains(change));
+        changes.for_each(|change| shared.change_weight(change));
+        let header = self.recorder.store.header();
+        if control.dump != requests.known.dump && control.dump != 0 {
+            if control.dump_for_trouble {
+                requests.trouble = Some((control.dump, Instant::now()));
+            }
+            if self.try_dump(None) {
+                header.dump_done.set(control.dump);
+            }
+        }
+        header.control_done.publish(control.serial());
+        requests.known = control;
+        self.publish_snapshot();
+    }
+
+    /// Dumps, and asks all other ranks to unless one has already. Gives the request's number.
+    pub fn dump_for_trouble(&self, rank: u32) -> Option<u64> {
+        let mut requests = self.requests.lock();
+        let recent = requests.trouble.filter(|(_, since)| since.elapsed() < SAME_TROUBLE);
+        let request = recent.map(|(request, _)| request).or_else(|| {
+            let dir = self.dir()?;
+            let _ = std::fs::create_dir_all(dir);
+            let ask = |control: &mut Control| {
+                if control.dump == requests.known.dump || !control.dump_for_trouble {
+                    control.request_dump(true);
+                }
+            };
+            let asked = Control::update(dir, ask).map_err(|error| {
+                self.complaint.make(format_args!(
+                    "cannot ask other ranks to dump through {}: {error}",
+                    dir.display()
+                ));
+            });
+            let request = asked.ok()?.dump;
+            (requests.known.dump, requests.known.dump_for_trouble) = (request, true);
+            requests.trouble = Some((request, Instant::now()));
+            Some(request)
+        });
+        if self.try_dump(Some(rank)) {
+            self.recorder.store.header().dump_done.set(requests.known.dump);
+        }
+        request
+    }
+}

@@ -1,0 +1,4 @@
+//! Times ops on a GPU.
+
+/// Collects the ops that the GPU has finished.
+pub(crate) fn settle() {}

@@ -1,0 +1,271 @@
+//! The handle of an op in flight.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use collscope_trace::layout::{OpSlot, PhaseTicks, RowBlock};
+
+use super::ending::End;
+use crate::comm::CommState;
+use crate::store::call_log::Place;
+use crate::{Phase, Timing, WorkResult};
+
+/// An op in flight. It may move to another thread, and ops may end in any order.
+///
+/// Dropped without a result, it ends as [`WorkResult::Unknown`].
+#[must_use = "an op that is dropped ends as Unknown"]
+pub struct ActiveOp(pub(crate) Option<Live>);
+
+/// A held slot keeps the communicator's state alive: the watchdog lets go of it only when no slot
+/// is held. An op without a slot owns a reference count instead.
+pub(crate) struct Live {
+    pub state: NonNull<CommState>,
+    pub slot: Option<&'static OpSlot>,
+    pub ticket: u64,
+    pub seq: u64,
+    pub begin: u64,
+    /// 0 until it starts.
+    pub started: u64,
+    pub logged: Option<Place>,
+    /// A bit for each open phase.
+    pub open: u8,
+    pub trace: Option<Trace>,
+}
+
+// SAFETY: `CommState` is `Sync`, and lives as long as the handle, as explained above.
+unsafe impl Send for Live {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Live {}
+
+/// What only a traced op has.
+pub(crate) struct Trace {
+    pub row: &'static RowBlock,
+    pub sample_count: u64,
+    pub recv_count: u64,
+    pub bytes: u64,
+    pub forced: bool,
+    /// Its times will not be known.
+    pub dropped: bool,
+    /// While a phase is open, its `last` is when it was entered.
+    pub phases: [PhaseTicks; 3],
+}
+
+impl Live {
+    /// Not to be used once the slot is let go.
+    #[inline]
+    pub fn state<'a>(&self) -> &'a CommState {
+        // SAFETY: see the type's comment.
+        unsafe { self.state.as_ref() }
+    }
+
+    #[inline(never)]
+    fn time_phase_start(&mut self, phase: Phase) {
+        self.hook(|hooks, op| hooks.phase_start(op, phase));
+        let now = self.state().recorder.clock.ticks();
+        if let Some(trace) = &mut self.trace {
+            let times = &mut trace.phases[phase as usize];
+            (times.first, times.last) = (if times.first == 0 { now } else { times.first }, now);
+        }
+    }
+
+    #[inline(never)]
+    pub fn time_phase_end(&mut self, phase: Phase, now: u64) {
+        if let Some(trace) = &mut self.trace {
+            let times = &mut trace.phases[phase as usize];
+            times.total += now.saturating_sub(times.last);
+            times.last = now.max(times.last);
+        }
+        self.hook(|hooks, op| hooks.phase_end(op, phase));
+    }
+}
+
+impl ActiveOp {
+    /// The op, unless it is not recorded or belongs to the parent of a fork.
+    #[inline]
+    fn live(&mut self) -> Option<&mut Live> {
+        self.0.as_mut().filter(|live| live.state().birth.is_here())
+    }
+
+    /// Whether the op is traced, so that costly context is worth gathering.
+    #[inline]
+    pub fn is_traced(&self) -> bool {
+        self.0.as_ref().is_some_and(|live| live.trace.is_some())
+    }
+
+    /// Its position from 0 among the communicator's collectives; for a send or receive, among
+    /// those with its peer in its direction. Always 0 while the profiler is disabled.
+    #[inline]
+    pub fn seq(&self) -> u64 {
+        self.0.as_ref().map_or(0, |live| live.seq)
+    }
+
+    /// Its result, if a timeout or a reported error has set it already.
+    #[inline]
+    pub fn result(&self) -> Option<WorkResult> {
+        self.0.as_ref()?.slot?.state().result()
+    }
+
+    /// It leaves the queue and starts to run. Without this call it runs from its begin.
+    #[inline]
+    pub fn started(&mut self) {
+        if let Some(live) = self.live().filter(|live| live.started == 0) {
+            live.started = live.state().recorder.clock.ticks();
+            live.slot.iter().for_each(|slot| slot.set_started(live.started));
+        }
+    }
+
+    /// As [`started`](Self::started), at a moment on the clock of
+    /// [`Profiler::now_ns`](crate::Profiler::now_ns).
+    #[inline]
+    pub fn started_at(&mut self, ns: u64) {
+        if let Some(live) = self.live().filter(|live| live.started == 0) {
+            live.started = live.state().recorder.clock.scale.ticks(ns).max(1);
+            live.slot.iter().for_each(|slot| slot.set_started(live.started));
+        }
+    }
+
+    /// It enters a phase, unless it is in it. Only a traced op reads the clock.
+    #[inline]
+    pub fn start_phase(&mut self, phase: Phase) {
+        let Some(live) = self.live().filter(|live| live.open & 1 << phase.code() == 0) else {
+            return;
+        };
+        live.open |= 1 << phase.code();
+        live.slot.iter().for_each(|slot| slot.set_phase(Some(phase)));
+        if live.trace.is_some() {
+            live.time_phase_start(phase);
+        }
+    }
+
+    /// It leaves a phase, if it is in it.
+    #[inline]
+    pub fn end_phase(&mut self, phase: Phase) {
+        let Some(live) = self.live().filter(|live| live.open & 1 << phase.code() != 0) else {
+            return;
+        };
+        live.open &= !(1 << phase.code());
+        let latest = live.open.checked_ilog2().and_then(|code| Phase::from_code(code as u8));
+        live.slot.iter().for_each(|slot| slot.set_phase(latest));
+        if live.trace.is_some() {
+            live.time_phase_end(phase, live.state().recorder.clock.ticks());
+        }
+    }
+
+    /// Enters a phase until the returned guard is dropped. The guard stands in for the op.
+    #[inline]
+    pub fn phase(&mut self, phase: Phase) -> PhaseScope<'_> {
+        self.start_phase(phase);
+        PhaseScope { op: self, phase }
+    }
+
+    /// It waits for this rank of the communicator. A diagnosis follows these from rank to rank.
+    #[inline]
+    pub fn waiting_on(&mut self, rank: u32) {
+        self.set_waiting_on(Some(rank));
+    }
+
+    /// It waits for no rank any more.
+    #[inline]
+    pub fn not_waiting(&mut self) {
+        self.set_waiting_on(None);
+    }
+
+    #[inline]
+    fn set_waiting_on(&mut self, rank: Option<u32>) {
+        if let Some(slot) = self.live().and_then(|live| live.slot) {
+            slot.set_waiting_on(rank);
+        }
+    }
+
+    /// Its times cannot be measured, so its sample counts as dropped.
+    pub fn drop_sample(&mut self) {
+        if let Some(trace) = self.live().and_then(|live| live.trace.as_mut()) {
+            trace.dropped = true;
+        }
+    }
+
+    /// Ends it, closing any open phase. The result is `Success` unless it was set before: an op
+    /// that has timed out stays `Timeout`, and is recorded as having finished late.
+    #[inline(always)]
+    pub fn finish(self) -> WorkResult {
+        ManuallyDrop::new(self).live().map_or(WorkResult::Success, Live::finish)
+    }
+
+    /// As [`finish`](Self::finish), with times that a GPU measured.
+    pub fn finish_timed(self, timing: Timing) -> WorkResult {
+        self.end(&End { timing: Some(&timing), ..End::new(WorkResult::Success) })
+    }
+
+    /// As [`finish`](Self::finish), for an op that ended at some unknown moment before now.
+    /// It gets no duration; if it is traced, its sample counts as dropped.
+    pub fn finish_observed(self) -> WorkResult {
+        self.end(&End { observed: true, ..End::new(WorkResult::Success) })
+    }
+
+    /// Ends it with a result and the library's error code, unless its result was set before.
+    /// The first `Timeout` or `CommError` on a communicator is logged and dumped.
+    pub fn fail(self, result: WorkResult, code: i32) -> WorkResult {
+        self.fail_with(result, code, "")
+    }
+
+    /// As [`fail`](Self::fail), with the cause in words. Other ops are left alone.
+    pub fn fail_with(self, result: WorkResult, code: i32, message: &str) -> WorkResult {
+        self.end(&End { code, message, ..End::new(result) })
+    }
+
+    /// Gives up the handle and leaves the op unfinished in the record. It is no longer watched.
+    pub fn abandon(self) {
+        ManuallyDrop::new(self).live().map(Live::abandon);
+    }
+
+    fn end(self, end: &End<'_>) -> WorkResult {
+        ManuallyDrop::new(self).live().map_or(end.result, |live| live.end(end))
+    }
+}
+
+impl Drop for ActiveOp {
+    #[inline]
+    fn drop(&mut self) {
+        self.live().map(|live| live.end(&End::new(WorkResult::Unknown)));
+    }
+}
+
+impl fmt::Debug for ActiveOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ActiveOp")
+            .field("seq", &self.seq())
+            .field("traced", &self.is_traced())
+            .finish()
+    }
+}
+
+/// An op inside a phase, from [`ActiveOp::phase`].
+#[derive(Debug)]
+#[must_use = "the phase ends when this is dropped"]
+pub struct PhaseScope<'a> {
+    op: &'a mut ActiveOp,
+    phase: Phase,
+}
+
+impl Deref for PhaseScope<'_> {
+    type Target = ActiveOp;
+
+    fn deref(&self) -> &ActiveOp {
+        self.op
+    }
+}
+
+impl DerefMut for PhaseScope<'_> {
+    fn deref_mut(&mut self) -> &mut ActiveOp {
+        self.op
+    }
+}
+
+impl Drop for PhaseScope<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.op.end_phase(self.phase);
+    }
+}

@@ -1,0 +1,55 @@
+//! Ops that are issued as one batch.
+
+use std::panic::Location;
+use std::sync::OnceLock;
+
+use collscope_trace::layout::calls::Entry;
+
+use crate::{ActiveOp, Communicator, Op, Profiler};
+
+/// Ops issued as one batch, on any communicators, as between `ncclGroupStart` and `ncclGroupEnd`.
+///
+/// Its sends and receives share the sampling decision of the first of them; its collectives keep
+/// their own. Dropping it ends the batch, not the ops.
+#[derive(Debug)]
+#[must_use = "the group ends when it is dropped"]
+pub struct Group {
+    pub(crate) number: u32,
+    /// The count that decided, and the decision.
+    pub(crate) decision: OnceLock<(u64, bool)>,
+    /// Only if the end must be logged.
+    profiler: Option<Profiler>,
+}
+
+impl Group {
+    pub(crate) fn start(profiler: &Profiler) -> Self {
+        let recorder = profiler.recorder();
+        let logged = recorder.is_some_and(|recorder| recorder.call_log.is_some());
+        let number = recorder.map_or(0, |recorder| recorder.next_group());
+        let group =
+            Self { number, decision: OnceLock::new(), profiler: logged.then(|| profiler.clone()) };
+        group.log(Entry::GroupStart);
+        group
+    }
+
+    /// As [`Communicator::begin`], for an op of this group.
+    #[inline]
+    #[track_caller]
+    pub fn begin(&self, comm: &Communicator, op: Op<'_>) -> ActiveOp {
+        comm.begin_in(Some(self), &op, Location::caller())
+    }
+
+    fn log(&self, entry: Entry) {
+        let Some(recorder) = self.profiler.as_ref().and_then(Profiler::recorder) else { return };
+        recorder
+            .call_log
+            .iter()
+            .for_each(|log| log.event(entry, self.number, recorder.clock.ticks(), &[]));
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.log(Entry::GroupEnd);
+    }
+}

@@ -1,0 +1,211 @@
+//! What the ops of all communicators write to.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicU32};
+
+use collscope_config::{Launcher, RecordMode};
+use collscope_trace::layout::{
+    Anchors, FileKind, HEADER_WORDS, MAGIC, Names, Overlay, SampleRing, Section, VERSION, Wire,
+    optional,
+};
+use collscope_trace::record;
+
+use crate::Config;
+use crate::clock::Clock;
+use crate::files::Complaint;
+use crate::hooks::HookList;
+use crate::label::NAMES;
+use crate::process::{Birth, host_name};
+use crate::store::call_log::CallLog;
+use crate::store::{Store, disk};
+use crate::threads::Crew;
+
+const NAME_WORDS: usize = (256 << 10) / 8;
+
+pub(crate) struct Recorder {
+    pub birth: Birth,
+    pub clock: Clock,
+    pub samples: SampleRing<'static>,
+    pub call_log: Option<CallLog>,
+    pub hooks: HookList,
+    pub watchdog: Crew,
+    pub launcher: Option<Launcher>,
+    pub host: String,
+    /// Where snapshots go, when the record itself is not in a file.
+    pub snapshot_path: Option<PathBuf>,
+    anchors: &'static Anchors,
+    names: Names<'static>,
+    /// How many of the process's names have been offered to the record.
+    names_offered: AtomicU16,
+    names_stored: AtomicU16,
+    groups: AtomicU32,
+    /// Holds the words behind the views above.
+    pub store: Store,
+}
+
+impl Recorder {
+    /// Falls back to memory if `dir` cannot be used. Fails only if there is no memory either.
+    pub fn open(
+        config: &Config,
+        dir: Option<&Path>,
+        hooks: HookList,
+        complaint: &Complaint,
+    ) -> io::Result<Self> {
+        let (birth, clock, host) = (Birth::now(), Clock::get().clone(), host_name());
+        NAMES.lock().reserve();
+        let max_words = (config.max_record_size.clamp(4 << 20, 16 << 30) / 8) as usize;
+        let capacity = config.sample_capacity.clamp(1, max_words / 2 / SampleRing::ENTRY_WORDS);
+        if capacity < config.sample_capacity {
+            crate::say::warning!(
+                "max_record_size has room for a sample_capacity of {capacity} only"
+            );
+        }
+        let first_words =
+            HEADER_WORDS + Anchors::WORDS + NAME_WORDS + SampleRing::words(capacity) + 64;
+        let pid = std::process::id();
+        let nonce = RandomState::new().hash_one((clock.anchor(), pid, &host));
+        let path = dir.map(|dir| dir.join(format!("{host}-{pid}-{:08x}.record", nonce as u32)));
+
+        let mut draft = None;
+        let opened = path.as_deref().map(|path| {
+            let file = disk::create(draft.insert(path.with_extension("tmp")))?;
+            let mapped = match config.record_mode {
+                RecordMode::Mapped => true,
+                RecordMode::Snapshot => false,
+                _ => !record::is_unsafe_to_map(&file),
+            };
+            mapped.then(|| Store::in_file(file, max_words, first_words)).transpose()
+        });
+        let usable = path.clone().filter(|_| matches!(opened, Some(Ok(_))));
+        if let (Some(dir), Some(Err(error))) = (dir, &opened) {
+            complaint.make(format_args!(
+                "cannot write to {}: {error}; records stay in memory",
+                dir.display()
+            ));
+        }
+        let store = match opened {
+            Some(Ok(Some(store))) => store,
+            _ => Store::in_memory(max_words)?,
+        };
+
+        let section =
+            |kind, words| store.add_section(kind, words).ok_or(io::ErrorKind::OutOfMemory);
+        let anchors = Anchors::over(section(Section::Anchors, Anchors::WORDS)?);
+        let names = Names(section(Section::Names, NAME_WORDS)?);
+        let samples = SampleRing::new(section(Section::Samples, SampleRing::words(capacity))?);
+        let (Some(anchors), Some(samples)) = (anchors, samples) else {
+            unreachable!("sized above")
+        };
+        let mut recorder = Self {
+            birth,
+            clock,
+            samples,
+            call_log: None,
+            hooks,
+            watchdog: Crew::default(),
+            launcher: Launcher::detect(),
+            host,
+            snapshot_path: usable.clone().filter(|_| !store.is_mapped()),
+            anchors,
+            names,
+            names_offered: AtomicU16::new(0),
+            names_stored: AtomicU16::new(0),
+            groups: AtomicU32::new(0),
+            store,
+        };
+        recorder.write_header(config, nonce);
+        recorder.call_log = recorder.open_call_log(config, usable.as_deref(), complaint);
+        recorder.anchor();
+        // Only a record that can be read gets a record's name.
+        match (draft, usable.filter(|_| recorder.store.is_mapped())) {
+            (Some(draft), Some(path)) => std::fs::rename(&draft, &path).unwrap_or_else(|error| {
+                complaint.make(format_args!("cannot write {}: {error}", path.display()));
+            }),
+            (Some(draft), None) => drop(std::fs::remove_file(draft)),
+            (None, _) => {}
+        }
+        Ok(recorder)
+    }
+
+    fn write_header(&self, config: &Config, nonce: u64) {
+        let (header, now, pid) = (self.store.header(), record::unix_now_ns(), std::process::id());
+        header.magic.set(u64::from_le_bytes(MAGIC));
+        header.version.set(VERSION);
+        header.kind.set(FileKind::Mapped as u64);
+        header.nonce.set(nonce);
+        header.start.set(now);
+        header.heartbeat.set(now);
+        header.heartbeat_period.set(crate::watchdog::PERIOD.as_nanos() as u64);
+        header.tick_scale.set(self.clock.scale.0);
+        header.pid.set(pid.into());
+        if let Some(start) = record::process_start(pid) {
+            header.pid_start.set(start);
+            header.pid_space.set(record::pid_space());
+        }
+        header
+            .launcher_rank
+            .set(optional::pack(self.launcher.as_ref().map(|launcher| launcher.rank)));
+        header
+            .launcher_size
+            .set(optional::pack(self.launcher.as_ref().and_then(|launcher| launcher.size)));
+        header.host.set(&self.host);
+        header.run_id.set(config.run_id.as_deref().unwrap_or_default());
+    }
+
+    fn open_call_log(
+        &self,
+        config: &Config,
+        record: Option<&Path>,
+        complaint: &Complaint,
+    ) -> Option<CallLog> {
+        if config.call_log && config.dir.is_none() {
+            crate::say::warning!("call_log is off, because no dir is set to keep it in");
+        }
+        let path = record.filter(|_| config.call_log)?.with_extension("calls");
+        let header = self.store.image().words();
+        let log =
+            disk::create(&path).and_then(|file| CallLog::new(file, self.store.is_mapped(), header));
+        log.inspect_err(|error| {
+            let _ = std::fs::remove_file(&path);
+            complaint
+                .make(format_args!("cannot write {}: {error}; call_log is off", path.display()));
+        })
+        .ok()
+    }
+
+    /// Ties the ticks to the wall clock once more. Only one thread at a time may.
+    pub fn anchor(&self) {
+        let anchor = self.clock.anchor();
+        self.anchors.push(anchor.0, anchor.1);
+        self.call_log.iter().for_each(|log| log.anchor(anchor));
+    }
+
+    /// Makes sure that the record has the names up to this number.
+    #[inline]
+    pub fn need_name(&self, number: u16) {
+        if number > self.names_offered.load(Acquire) {
+            self.store_names(number);
+        }
+    }
+
+    #[cold]
+    fn store_names(&self, up_to: u16) {
+        let names = NAMES.lock();
+        for before in self.names_offered.load(Relaxed)..up_to {
+            let (text, line) = names.get(before + 1).unwrap_or_default();
+            // Names are numbered by position, so none may follow one that did not fit.
+            if self.names_stored.load(Relaxed) == before && self.names.push(text, line) {
+                self.names_stored.store(before + 1, Relaxed);
+            }
+            self.names_offered.store(before + 1, Release);
+        }
+    }
+
+    /// A group's number, which is never 0.
+    pub fn next_group(&self) -> u32 {
+        self.groups.fetch_add(1, Relaxed) % u32::MAX + 1
+    }
+}

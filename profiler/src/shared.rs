@@ -1,0 +1,208 @@
+//! What a profiler's handles and its background threads share.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use collscope_sampling::library_key;
+use collscope_trace::control::WeightChange;
+use collscope_trace::layout::{HEADER_WORDS, Section, Wire};
+use parking_lot::Mutex;
+
+use crate::comm::CommState;
+use crate::files::{self, Complaint, Files};
+use crate::hooks::HookList;
+use crate::recorder::Recorder;
+use crate::reporter::Reporters;
+use crate::say::{error, info};
+use crate::store::Store;
+use crate::threads::{Crew, catch};
+use crate::watchdog::{self, Watch};
+use crate::{Config, Reporter};
+
+/// How long an exit waits for dumps and the desync report.
+const EXIT_PATIENCE: Duration = Duration::from_secs(20);
+
+pub(crate) struct Shared {
+    pub config: Config,
+    pub recorder: Arc<Recorder>,
+    pub files: Files,
+    pub watches: Mutex<Vec<Watch>>,
+    pub incidents: Crew,
+    reporters: Reporters,
+    keeper: Crew,
+    /// What later communicators start with. Locked while one is added.
+    defaults: Mutex<Defaults>,
+    serials: AtomicU32,
+    /// Every handle is gone, but ops were still in flight.
+    orphaned: AtomicBool,
+    closing: AtomicBool,
+}
+
+#[derive(Default)]
+struct Defaults {
+    step: Option<u64>,
+    weights: Vec<WeightChange>,
+    first_comm: Option<u64>,
+}
+
+impl Shared {
+    pub fn start(
+        config: &Config,
+        hooks: HookList,
+        reporters: Vec<Box<dyn Reporter>>,
+    ) -> Option<Arc<Self>> {
+        // The job may change its working folder later.
+        let dir =
+            config.dir.as_ref().map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone()));
+        let complaint = Complaint::default();
+        let recorder = Recorder::open(config, dir.as_deref(), hooks, &complaint);
+        let recorder = recorder
+            .map_err(|error| error!("the profiler is off: no memory for its record: {error}"));
+        let recorder = Arc::new(recorder.ok()?);
+        let shared = Arc::new(Self {
+            config: config.clone(),
+            files: Files::new(config, dir, recorder.clone(), complaint),
+            reporters: Reporters::start(recorder.clone(), reporters),
+            recorder,
+            watches: Mutex::default(),
+            incidents: Crew::default(),
+            keeper: Crew::default(),
+            defaults: Mutex::default(),
+            serials: AtomicU32::new(0),
+            orphaned: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+        });
+        crate::process::close_at_exit(&shared);
+        let own = shared.clone();
+        shared.recorder.watchdog.spawn("watch", move || watchdog::run(&own));
+        if shared.files.need_tending() {
+            let own = shared.clone();
+            shared.keeper.spawn("files", move || files::tend(&own));
+        }
+        Some(shared)
+    }
+
+    pub fn next_serial(&self) -> u32 {
+        self.serials.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Words for a communicator: in the record, or else in a store of their own.
+    pub fn comm_section(&self, words: usize) -> Option<(&'static [AtomicU64], Option<Store>)> {
+        self.files.make_room(words);
+        if let Some(section) = self.recorder.store.comm_section(words) {
+            return Some((section, None));
+        }
+        self.recorder.store.header().comms_left_out.fetch_add(1, Relaxed);
+        self.files.complaint.make(format_args!(
+            "the record is full, so new communicators are watched but left out of it; raise max_record_size"
+        ));
+        let annex = Store::in_memory(HEADER_WORDS + words + 32).ok()?;
+        Some((annex.add_section(Section::Comm, words)?, Some(annex)))
+    }
+
+    pub fn watch(&self, state: &Arc<CommState>) {
+        let mut defaults = self.defaults.lock();
+        defaults.step.inspect(|&step| state.set_step(step));
+        defaults.weights.iter().for_each(|change| apply(change, state));
+        self.watches.lock().push(Watch::new(state.clone()));
+        // A place in some later communicator is no guess at the global rank.
+        let is_first = *defaults.first_comm.get_or_insert(state.info.id) == state.info.id;
+        drop(defaults);
+        if is_first || state.given_global_rank().is_some() {
+            self.files.add_rank(state.global_rank());
+        }
+        self.files.hasten_snapshot();
+    }
+
+    pub fn comms(&self) -> Vec<Arc<CommState>> {
+        self.watches.lock().iter().map(|watch| watch.state.clone()).collect()
+    }
+
+    pub fn set_step(&self, step: u64) {
+        let mut defaults = self.defaults.lock();
+        defaults.step = Some(step);
+        self.watches.lock().iter().for_each(|watch| watch.state.set_step(step));
+    }
+
+    pub fn change_weight(&self, change: &WeightChange) {
+        let mut defaults = self.defaults.lock();
+        defaults
+            .weights
+            .retain(|other| change.library.is_some() && other.library != change.library);
+        defaults.weights.push(change.clone());
+        self.comms().iter().for_each(|state| apply(change, state));
+        drop(defaults);
+        let library = change.library.as_deref().unwrap_or("every library");
+        info!(
+            "the sampling weight of {library} changes to {}, as the control file asks",
+            change.weight
+        );
+    }
+
+    pub fn flush(&self) {
+        settle_gpu();
+        self.reporters.flush();
+        self.files.publish_snapshot();
+    }
+
+    /// The last handle is gone. Ops that are still in flight keep the watchdog going.
+    pub fn release(self: &Arc<Self>) {
+        if self.comms().iter().any(|state| state.has_ops_in_flight()) {
+            self.orphaned.store(true, Release);
+            self.flush();
+        } else {
+            self.close();
+        }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.orphaned.load(Acquire) && self.watches.lock().is_empty()
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.load(Acquire)
+    }
+
+    /// Finishes what is under way and marks the record as ended in good order.
+    pub fn close(self: &Arc<Self>) {
+        if !self.recorder.birth.is_here() || self.is_closing() {
+            return;
+        }
+        settle_gpu();
+        // The heartbeat goes on while a failure is dumped, so that this rank does not look dead.
+        let _ = catch(|| watchdog::patrol(self));
+        self.incidents.join(EXIT_PATIENCE);
+        self.reporters.close();
+        if self.closing.swap(true, AcqRel) {
+            return;
+        }
+        self.keeper.wake();
+        self.recorder.watchdog.join(EXIT_PATIENCE);
+        self.keeper.join(EXIT_PATIENCE);
+        self.incidents.join(EXIT_PATIENCE);
+        self.recorder.anchor();
+        self.recorder.call_log.iter().for_each(|log| log.close());
+        let header = self.recorder.store.header();
+        header.heartbeat.set(collscope_trace::record::unix_now_ns());
+        header.exited.publish(1);
+        self.files.close();
+    }
+}
+
+fn apply(change: &WeightChange, state: &CommState) {
+    if change
+        .library
+        .as_ref()
+        .is_none_or(|library| library_key(library) == library_key(&state.info.library))
+    {
+        let from = change.from.iter().find(|(id, _)| *id == state.info.id);
+        state.set_weight_from(change.weight, from.map_or([0; 2], |&(_, counts)| counts));
+    }
+}
+
+pub(crate) fn settle_gpu() {
+    #[cfg(feature = "cuda")]
+    crate::gpu::settle();
+}

@@ -1,0 +1,61 @@
+//! Who is in the op that timed out, and who never came.
+
+use std::fs::File;
+use std::time::Duration;
+
+use collscope_analysis::diagnosis::diagnose;
+use collscope_trace::job::JobBuilder;
+use collscope_trace::layout::Wire;
+use collscope_trace::record::{self, LoadOptions};
+
+use crate::say::{error, info};
+use crate::shared::Shared;
+
+/// About 25 MB, however large the job.
+const OP_BUDGET: usize = 200_000;
+
+/// Logs the diagnosis of the peers' records, if this is the first rank to ask for it.
+pub(super) fn report(shared: &Shared, request: u64) {
+    let Some(dir) = shared.files.dir() else { return };
+    let lock = |request: u64| dir.join(format!("desync-{request}.lock"));
+    if File::create_new(lock(request)).is_err() {
+        return info!(
+            "another rank logs the desync report; `collscope analyze {}` gives it too",
+            dir.display()
+        );
+    }
+    let earlier = dir.read_dir().into_iter().flatten().flatten().filter(|entry| {
+        let name = entry.file_name();
+        let number =
+            name.to_str().and_then(|name| name.strip_prefix("desync-")?.strip_suffix(".lock"));
+        number.and_then(|number| number.parse::<u64>().ok()).is_some_and(|number| number < request)
+    });
+    earlier.for_each(|entry| drop(std::fs::remove_file(entry.path())));
+    if !shared.recorder.store.is_mapped() {
+        // The peers must see the request and publish what they know first.
+        std::thread::sleep(2 * shared.files.poll_period() + Duration::from_millis(300));
+    }
+
+    let options = LoadOptions {
+        last_ops: Some(64),
+        run_of: Some(shared.recorder.store.header().nonce.get()),
+        op_budget: Some(OP_BUDGET),
+        ..LoadOptions::default()
+    };
+    let mut job = JobBuilder::default();
+    record::load(&record::files_in(dir, false).unwrap_or_default(), &options, &mut job, &|_| {});
+    let job = job.finish();
+    let (ranks, size) = (job.ranks().len(), job.comms().iter().filter_map(|comm| comm.size).max());
+    let caveat = match job.world_size().max(size).filter(|&size| size as usize > ranks) {
+        Some(size) => format!(
+            "; only {ranks} of {size} ranks have a record there, so if hosts do not share it, \
+             gather their folders and run `collscope analyze`"
+        ),
+        None => String::new(),
+    };
+    error!(
+        "desync report from {}{caveat}:\n{}",
+        dir.display(),
+        diagnose(&job).to_string().trim_end()
+    );
+}

@@ -1,0 +1,59 @@
+//! What follows a timeout or an error: the log, the dumps, the desync report and the policy.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use collscope_config::Policy;
+
+use super::desync;
+use crate::WorkResult;
+use crate::comm::{CommState, Incident};
+use crate::say::error;
+use crate::shared::Shared;
+use crate::threads::catch;
+
+/// How long the policy waits for a disk that hangs.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub(super) fn handle(shared: &Arc<Shared>, state: Arc<CommState>, incident: Incident) {
+    error!("{}", incident.report);
+    let failure = incident.failure;
+    let (dumped, is_dumped) = mpsc::channel::<()>();
+    let (reported, is_reported) = mpsc::channel::<()>();
+    let (own, rank, timed_out) =
+        (shared.clone(), state.global_rank(), failure.result == WorkResult::Timeout);
+    shared.incidents.spawn("dump", move || {
+        let request = own.files.dump_for_trouble(rank);
+        drop(dumped);
+        if let Some(request) = request.filter(|_| timed_out)
+            && let Err(panic) = catch(|| desync::report(&own, request))
+        {
+            error!("the desync report panicked: {panic}");
+        }
+        drop(reported);
+    });
+    let policy = shared.config.on_timeout;
+    if policy == Policy::Report {
+        return;
+    }
+    let apply = move || {
+        let _ = is_dumped.recv_timeout(PATIENCE);
+        if policy == Policy::AbortProcess {
+            let _ = is_reported.recv_timeout(PATIENCE);
+            error!("aborting the process, as on_timeout says");
+            log::logger().flush();
+            std::process::abort();
+        }
+        if let Err(panic) = catch(|| state.trouble.abort(&failure)) {
+            error!("the library's abort callback panicked: {panic}");
+        }
+    };
+    if !shared.incidents.spawn("abort", apply) && policy == Policy::AbortProcess {
+        std::process::abort();
+    }
+}
+
+pub(super) fn dump_in_background(shared: &Arc<Shared>) {
+    let own = shared.clone();
+    shared.incidents.spawn("dump", move || own.files.dump_or_complain(None));
+}

@@ -1,0 +1,71 @@
+//! The watchdog's thread: the heartbeat, and the search for ops past their time.
+//!
+//! It never waits for a file or for the library's abort callback, so that a rank whose disk hangs
+//! does not look dead. Those run on other threads.
+
+mod desync;
+mod incident;
+mod watch;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use collscope_trace::layout::Wire;
+use collscope_trace::record::unix_now_ns;
+
+pub(crate) use watch::Watch;
+
+use crate::say::error;
+use crate::shared::Shared;
+use crate::threads::catch;
+
+pub(crate) const PERIOD: Duration = Duration::from_millis(50);
+const ANCHOR_PERIOD: Duration = Duration::from_secs(10);
+
+pub(crate) fn run(shared: &Arc<Shared>) {
+    let mut anchored = Instant::now();
+    let mut panicked: Option<Instant> = None;
+    while !shared.is_closing() {
+        std::thread::park_timeout(PERIOD);
+        if let Err(panic) = catch(|| patrol(shared))
+            && panicked
+                .replace(Instant::now())
+                .is_none_or(|last| last.elapsed() > Duration::from_secs(60))
+        {
+            error!("the watchdog panicked, and carries on: {panic}");
+            incident::dump_in_background(shared);
+        }
+        if anchored.elapsed() > ANCHOR_PERIOD {
+            anchored = Instant::now();
+            shared.recorder.anchor();
+        }
+        if shared.is_abandoned() {
+            shared.close();
+        }
+    }
+}
+
+/// One look at every communicator.
+pub(crate) fn patrol(shared: &Arc<Shared>) {
+    let (recorder, now) = (&shared.recorder, unix_now_ns());
+    recorder.store.header().heartbeat.publish(now);
+    if let Some(log) = recorder.call_log.as_ref().filter(|log| log.is_mapped()) {
+        log.beat(now, PERIOD.as_nanos() as u64);
+    }
+    // The library's callback may register or drop a communicator, so the list is not locked.
+    for state in shared.comms() {
+        state.poll_errors();
+    }
+    let mut incidents = Vec::new();
+    shared.watches.lock().retain_mut(|watch| {
+        let closed = watch.state.is_closed();
+        let idle = watch.look();
+        incidents.extend(
+            watch.state.trouble.take_incident().map(|incident| (watch.state.clone(), incident)),
+        );
+        !(closed && idle)
+    });
+    for (state, found) in incidents {
+        incident::handle(shared, state, found);
+    }
+}

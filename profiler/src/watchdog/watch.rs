@@ -1,0 +1,81 @@
+//! The watchdog's view of one communicator.
+
+use std::sync::Arc;
+
+use collscope_trace::layout::{OpArgs, Wire};
+
+use crate::WorkResult;
+use crate::comm::CommState;
+
+/// Also keeps the state alive for the ops that hold its slots.
+pub(crate) struct Watch {
+    pub state: Arc<CommState>,
+    /// The newest ticket seen. A quiet communicator costs one load, not a pass over its ring.
+    seen: u64,
+    /// The tickets that were in flight, oldest first.
+    in_flight: Vec<u64>,
+}
+
+impl Watch {
+    pub fn new(state: Arc<CommState>) -> Self {
+        Self { state, seen: 0, in_flight: Vec::new() }
+    }
+
+    /// Sets the result of each op that is past its time. Says whether no op is in flight.
+    pub fn look(&mut self) -> bool {
+        let (state, slots) = (&*self.state, self.state.view.slots);
+        let slot = |ticket: u64| &slots[(ticket - 1) as usize % slots.len()];
+        let head = state.view.header.position.head.observe();
+        let known = self.in_flight.len();
+        let first = self.seen.max(head.saturating_sub(slots.len() as u64));
+        let (before, after) = slots.split_at(first as usize % slots.len());
+        // A slot that the ring stepped over holds an older ticket than its place suggests.
+        let states =
+            after.iter().chain(before).take((head - first) as usize).map(|slot| slot.state());
+        let fresh =
+            states.filter(|held| held.is_held() && (self.seen + 1..=head).contains(&held.ticket()));
+        self.in_flight.extend(fresh.map(|held| held.ticket()));
+        self.in_flight[known..].sort_unstable();
+        self.seen = head;
+
+        let clock = &state.recorder.clock;
+        let now = clock.ticks();
+        let mut recovered = true;
+        self.in_flight.retain(|&ticket| {
+            let op =
+                slot(ticket).read().filter(|op| op.state.ticket() == ticket && op.state.is_held());
+            let Some(op) = op else { return false };
+            let args = OpArgs::unpack(op.args);
+            let overdue =
+                clock.scale.ns(now.saturating_sub(args.begin)) / 1_000_000 >= args.timeout_ms;
+            if op.state.result().is_some() {
+                recovered &= op.state.result() == Some(WorkResult::Success);
+            } else if overdue || state.trouble.is_broken() {
+                let result = state.overdue_result();
+                let decide = || slot(ticket).decide(ticket, result).is_ok();
+                match result {
+                    WorkResult::Timeout => {
+                        state.op_timed_out(&op, std::mem::take(&mut recovered), decide)
+                    }
+                    _ => drop(decide()),
+                }
+            }
+            true
+        });
+        state
+            .view
+            .header
+            .unfinished
+            .set(u64::from(!self.in_flight.is_empty() || state.trouble.has_failed()));
+        state.publish_weight();
+        self.in_flight.is_empty()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        if !self.state.is_closed() || self.state.has_ops_in_flight() {
+            std::mem::forget(self.state.clone());
+        }
+    }
+}
