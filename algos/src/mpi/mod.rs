@@ -1,0 +1,10 @@
+//! The `mpi` backend.
+
+use std::sync::Arc;
+
+use crate::transport::{Setup, Transport};
+use crate::{Error, ErrorKind};
+
+pub(crate) fn connect(_setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
+    Err(Error::new(ErrorKind::Unavailable, "the mpi backend is not written yet"))
+}
