@@ -199,12 +199,10 @@ fn open(backend: Backend, setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
     }
 }
 
-/// The ranks of a launcher that names no job are still the children of one process.
+/// Ranks that were started by hand are still the children of one process.
 fn job_name(launcher: Option<&Launcher>) -> String {
-    match launcher.and_then(|launcher| Some((launcher.job.as_ref()?, launcher.restart))) {
-        Some((job, restart)) => format!("{job}.{restart}"),
-        None => format!("parent-{}", std::os::unix::process::parent_id()),
-    }
+    let parent = || format!("parent-{}", std::os::unix::process::parent_id());
+    launcher.map_or_else(parent, Launcher::local_key)
 }
 
 /// One for all communicators, so that the process writes one set of files.

@@ -27,6 +27,7 @@ pub struct Call<'a> {
     pub(crate) algo: Option<Algo>,
     pub(crate) tag: Option<Label>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) stream: Option<u64>,
     exclusive: PhantomData<Output<'a>>,
 }
 
@@ -44,6 +45,7 @@ impl<'a> Call<'a> {
             algo: None,
             tag: None,
             timeout: None,
+            stream: None,
             exclusive: PhantomData,
         }
     }
@@ -164,5 +166,16 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Orders the op on this `CUstream`, not the communicator's. Other backends only record it.
+    ///
+    /// # Safety
+    ///
+    /// On `cuda` and `nccl`, the stream must belong to the device's primary context, and it and
+    /// the buffers must stay alive and otherwise unused until the op has finished.
+    #[inline]
+    pub unsafe fn stream(self, stream: u64) -> Self {
+        Self { stream: Some(stream), ..self }
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::menu::Menu;
 use crate::request::{Request, Shape};
-use crate::transport::{Identity, Transport};
+use crate::transport::{Identity, Region, Transport};
 use crate::{Algo, Backend, Buffer, Call, CommBuilder, Element, Error, ErrorKind};
 use crate::{Input, Output, Work};
 
@@ -170,7 +170,9 @@ impl Comm {
         self.menu.fixed(kind).unwrap_or_else(by_size)
     }
 
-    /// Allocates `len` zeroed elements that need no staging copy. It is not a collective.
+    /// Allocates `len` zeroed elements that need no staging copy.
+    ///
+    /// On `cuda` it is a collective, since the peers must map the memory.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>, Error> {
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
         let bytes = bytes.ok_or_else(|| Error::invalid(format!("{len} elements are too many")))?;
@@ -260,13 +262,13 @@ impl Comm {
         let Shape { dtype, count, input, output, mut fault } =
             Shape::of(call, self.rank(), self.size());
         let algo = call.algo.unwrap_or_else(|| self.default_algo(kind, count, dtype));
-        let misplaced = Some(matches!(self.backend(), Backend::Cuda | Backend::Nccl));
+        let misplaced = |region: Region<'_>| self.device().is_none() && region.on_device();
         if fault.is_some() {
         } else if !self.menu.supports(kind, dtype, reduction) {
             fault = Some(self.menu.lacks(self.backend(), kind, dtype, reduction));
         } else if call.algo.is_some() && !self.menu.algos(kind).contains(&algo) {
             fault = Some(self.menu.lacks_algo(self.backend(), kind, algo));
-        } else if input.on_host() == misplaced || output.on_host() == misplaced {
+        } else if misplaced(input) || misplaced(output) {
             fault = Some(self.wrong_memory(kind));
         }
         let request = Request {
@@ -283,7 +285,7 @@ impl Comm {
             algo_label: self.menu.label(algo),
             tag,
             caller,
-            stream: self.identity.stream,
+            stream: call.stream.or(self.identity.stream),
             recorder: &self.recorder,
             group: None,
         };
@@ -293,11 +295,7 @@ impl Comm {
     #[cold]
     fn wrong_memory(&self, kind: OpKind) -> Error {
         let backend = self.backend();
-        let needs = match backend {
-            Backend::Cuda | Backend::Nccl => "device memory, from Comm::alloc or a raw pointer",
-            _ => "host memory",
-        };
-        Error::invalid(format!("{kind}: the {backend} backend needs {needs}"))
+        Error::invalid(format!("{kind}: the {backend} backend cannot use device memory"))
     }
 
     /// A refused send or receive takes no place in any order, so it leaves no trace.

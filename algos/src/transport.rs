@@ -201,15 +201,10 @@ impl Region<'_> {
         ptr::with_exposed_provenance_mut(self.address as usize)
     }
 
-    /// Whether it is known to be in host memory, or known not to be. Unknown when raw or empty.
+    /// Whether it lies in a `Buffer` that the CPU cannot reach.
     #[inline]
-    pub fn on_host(&self) -> Option<bool> {
-        match self.place {
-            _ if self.bytes == 0 => None,
-            Place::Host => Some(true),
-            Place::Raw => None,
-            Place::Buffer(memory) => Some(memory.on_host()),
-        }
+    pub fn on_device(&self) -> bool {
+        matches!(self.place, Place::Buffer(memory) if !memory.on_host())
     }
 }
 
