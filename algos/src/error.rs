@@ -54,7 +54,9 @@ impl Error {
 
     /// An error that is about these ranks.
     #[cold]
-    pub(crate) fn naming(kind: ErrorKind, ranks: Vec<u32>, message: impl Into<String>) -> Self {
+    pub(crate) fn naming(kind: ErrorKind, mut ranks: Vec<u32>, message: impl Into<String>) -> Self {
+        ranks.sort_unstable();
+        ranks.dedup();
         Self(Arc::new(Details { kind, message: message.into(), ranks }))
     }
 

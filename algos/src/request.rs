@@ -84,11 +84,8 @@ impl<'a> Request<'a> {
 
 /// Ends an op with an error, which gives the watchdog's log its text.
 #[cold]
-pub(crate) fn fail_op(op: ActiveOp, recorder: &Communicator, error: &Error) {
-    if error.result() == collscope_trace::WorkResult::CommError {
-        recorder.report_error(error.code(), error.message());
-    }
-    op.fail(error.result(), error.code());
+pub(crate) fn fail_op(op: ActiveOp, error: &Error) {
+    op.fail_with(error.result(), error.code(), error.message());
 }
 
 /// What a call's buffers say about it.

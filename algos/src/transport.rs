@@ -104,7 +104,7 @@ pub(crate) trait Transport: Any + Send + Sync {
     /// Records a collective that this rank refuses to run. A backend that can should tell the
     /// peers, so that none pairs its own call with this rank's next. The buffers are not valid.
     fn refuse(&self, request: &Request<'_>, error: &Error) {
-        request.begin().fail(error.result(), error.code());
+        fail_op(request.begin(), error);
     }
 
     /// Zeroed memory, aligned to at least 16 bytes even when `bytes` is 0.
