@@ -17,16 +17,15 @@ pub struct Buffer<T> {
     memory: Arc<dyn Memory>,
     address: u64,
     len: usize,
-    on_host: bool,
     recorder: Communicator,
     element: PhantomData<T>,
 }
 
 impl<T: Element> Buffer<T> {
     pub(crate) fn new(memory: Arc<dyn Memory>, len: usize, recorder: &Communicator) -> Self {
-        let (address, on_host) = (memory.address(), memory.on_host());
+        let address = memory.address();
         recorder.buffer_registered(address, (len * size_of::<T>()) as u64);
-        Self { memory, address, len, on_host, recorder: recorder.clone(), element: PhantomData }
+        Self { memory, address, len, recorder: recorder.clone(), element: PhantomData }
     }
 
     /// The number of elements.
@@ -44,19 +43,19 @@ impl<T: Element> Buffer<T> {
         self.address
     }
 
-    /// The elements, unless they are on a device.
+    /// The elements, unless they are on a device or an `mpi` call that timed out holds them.
     #[inline]
     pub fn as_slice(&self) -> Option<&[T]> {
         // SAFETY: host `Memory` is aligned, initialised and this long, and any bits are a `T`.
-        self.on_host.then(|| unsafe { slice::from_raw_parts(self.region().ptr().cast(), self.len) })
+        self.memory.on_host().then(|| unsafe { slice::from_raw_parts(self.region().ptr().cast(), self.len) })
     }
 
-    /// The elements, unless they are on a device.
+    /// The elements, unless they are on a device or an `mpi` call that timed out holds them.
     #[inline]
     pub fn as_mut_slice(&mut self) -> Option<&mut [T]> {
         let start = self.region().ptr().cast();
         // SAFETY: as in `as_slice`, and the borrow is exclusive.
-        self.on_host.then(|| unsafe { slice::from_raw_parts_mut(start, self.len) })
+        self.memory.on_host().then(|| unsafe { slice::from_raw_parts_mut(start, self.len) })
     }
 
     /// The whole buffer as a call's input, to be sliced or cast.

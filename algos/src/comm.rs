@@ -295,7 +295,8 @@ impl Comm {
     #[cold]
     fn wrong_memory(&self, kind: OpKind) -> Error {
         let backend = self.backend();
-        Error::invalid(format!("{kind}: the {backend} backend cannot use device memory"))
+        let held = if backend == Backend::Mpi { ", or a buffer that a timed-out call holds" } else { "" };
+        Error::invalid(format!("{kind}: the {backend} backend cannot use device memory{held}"))
     }
 
     /// A refused send or receive takes no place in any order, so it leaves no trace.

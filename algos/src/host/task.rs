@@ -18,7 +18,7 @@ use super::simd::Span;
 use super::wait::Goal;
 use super::{collective, transfer};
 use crate::transport::{Request, fail_op};
-use crate::{Algo, Error};
+use crate::{Algo, Error, ErrorKind};
 
 /// An op's arguments, without the lifetimes that would keep it on one thread.
 pub struct Args {
@@ -261,6 +261,13 @@ impl<'a> Task<'a> {
             let output = self.args.output;
             // SAFETY: only an output with its own pages is exposed, and the op still borrows it.
             unsafe { self.end.arena.heap.withdraw(output.start(), output.len()) };
+        }
+        // The record then shows whom the op was lost to, not whom it happened to be awaiting.
+        if let (ErrorKind::PeerLost | ErrorKind::Timeout, Some(&rank)) = (first.kind(), first.ranks().first())
+            && rank as usize != self.end.rank
+            && !self.args.kind.is_p2p()
+        {
+            self.record(|op| op.waiting_on(rank));
         }
         if let Some(op) = self.op.take() {
             fail_op(op, &first);
