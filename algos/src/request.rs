@@ -77,6 +77,7 @@ impl<'a> Request<'a> {
     }
 
     /// The call's timeout, else the communicator's.
+    #[allow(dead_code, reason = "only backends that are behind features need it")]
     pub fn timeout(&self) -> Duration {
         self.own_timeout.unwrap_or_else(|| self.recorder.timeout())
     }

@@ -1,0 +1,10 @@
+//! `Comm` on the `host` backend, used as an application would use it.
+
+mod arguments;
+mod collectives;
+mod failures;
+mod processes;
+mod reference;
+mod support;
+mod transfers;
+mod work;
