@@ -47,7 +47,9 @@ impl<T: Element> Buffer<T> {
     #[inline]
     pub fn as_slice(&self) -> Option<&[T]> {
         // SAFETY: host `Memory` is aligned, initialised and this long, and any bits are a `T`.
-        self.memory.on_host().then(|| unsafe { slice::from_raw_parts(self.region().ptr().cast(), self.len) })
+        self.memory
+            .on_host()
+            .then(|| unsafe { slice::from_raw_parts(self.region().ptr().cast(), self.len) })
     }
 
     /// The elements, unless they are on a device or an `mpi` call that timed out holds them.

@@ -83,7 +83,11 @@ impl<'a> Call<'a> {
 
     /// Every rank gets the root's input. The other ranks' inputs are ignored.
     #[inline]
-    pub fn broadcast(input: impl Into<Input<'a>>, output: impl Into<Output<'a>>, root: u32) -> Self {
+    pub fn broadcast(
+        input: impl Into<Input<'a>>,
+        output: impl Into<Output<'a>>,
+        root: u32,
+    ) -> Self {
         Self { peer: root, ..Self::between(OpKind::Broadcast, input.into(), output.into()) }
     }
 

@@ -228,7 +228,8 @@ impl Comm {
     ///
     /// It is a collective. A rank with no color joins none. The name may be empty.
     pub fn split(&self, name: &str, color: Option<u32>, key: i64) -> Result<Option<Self>, Error> {
-        let (Some(transport), Some(color)) = (self.transport.split(name, color, key)?, color) else {
+        let (Some(transport), Some(color)) = (self.transport.split(name, color, key)?, color)
+        else {
             self.recorder.split_without_joining(key);
             return Ok(None);
         };
@@ -295,7 +296,8 @@ impl Comm {
     #[cold]
     fn wrong_memory(&self, kind: OpKind) -> Error {
         let backend = self.backend();
-        let held = if backend == Backend::Mpi { ", or a buffer that a timed-out call holds" } else { "" };
+        let held =
+            if backend == Backend::Mpi { ", or a buffer that a timed-out call holds" } else { "" };
         Error::invalid(format!("{kind}: the {backend} backend cannot use device memory{held}"))
     }
 

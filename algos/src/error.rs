@@ -30,7 +30,8 @@ pub enum ErrorKind {
 impl ErrorKind {
     pub(crate) fn from_code(code: i32) -> Self {
         use ErrorKind::*;
-        let kinds = [InvalidArgument, Unsupported, Unavailable, Mismatch, PeerLost, Timeout, Aborted];
+        let kinds =
+            [InvalidArgument, Unsupported, Unavailable, Mismatch, PeerLost, Timeout, Aborted];
         kinds.into_iter().find(|&kind| kind as i32 == code).unwrap_or(System)
     }
 }

@@ -39,7 +39,9 @@ impl Menu {
             let dtypes = std::array::from_fn(|index| {
                 let reduction = if kind.reduces() { ReduceOp::ALL[index] } else { ReduceOp::Sum };
                 let has = |dtype| !algos.is_empty() && transport.supports(kind, dtype, reduction);
-                DType::ALL.iter().fold(0, |bits, &dtype| bits | u64::from(has(dtype)) << dtype.code())
+                DType::ALL
+                    .iter()
+                    .fold(0, |bits, &dtype| bits | u64::from(has(dtype)) << dtype.code())
             });
             Entry { algos, fixed, dtypes }
         };
@@ -68,7 +70,13 @@ impl Menu {
     }
 
     #[cold]
-    pub fn lacks(&self, backend: Backend, kind: OpKind, dtype: DType, reduction: ReduceOp) -> Error {
+    pub fn lacks(
+        &self,
+        backend: Backend,
+        kind: OpKind,
+        dtype: DType,
+        reduction: ReduceOp,
+    ) -> Error {
         let what = match (self.algos(kind), kind.reduces()) {
             ([], _) => kind.to_string(),
             (_, true) => format!("{kind} of {dtype} with {reduction}"),

@@ -125,7 +125,8 @@ impl<'a> Shape<'a> {
             let parts = kind.bytes(1, DType::U8, size as u32) as usize;
             let count = (output.bytes >> shift) / parts;
             let own = if parts > 1 { rank * count..(rank + 1) * count } else { 0..count };
-            let part = |n| if n == 1 { call.output.elements(own.clone(), dtype) } else { call.output };
+            let part =
+                |n| if n == 1 { call.output.elements(own.clone(), dtype) } else { call.output };
             (input, output) = (part(input_parts), part(output_parts));
             count
         } else if input_parts == 1 {

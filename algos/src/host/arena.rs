@@ -104,7 +104,8 @@ impl Arena {
         if heap_len == 0 {
             return Err(too_small(&file));
         }
-        sys::lock_byte(file.fd, seat).map_err(|error| Error::system("lock shared memory", error))?;
+        sys::lock_byte(file.fd, seat)
+            .map_err(|error| Error::system("lock shared memory", error))?;
         let header = file.map(0, PAGE)?;
         let heap = Heap::new(heaps_start + u64::from(seat) * heap_len, heap_len);
         let windows = (0..seats).map(|_| Mutex::default()).collect();

@@ -17,7 +17,8 @@ const FIRST_NAP: Duration = Duration::from_millis(2);
 pub fn run_alone(task: &Task<'_>) -> Result<(), Error> {
     let mut future = pin!(task.run());
     let outcome = loop {
-        if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        {
             break outcome;
         }
         if let Some((_, error)) = idle(std::iter::once(task), None) {
@@ -44,13 +45,18 @@ fn idle<'t, 'a: 't>(
     loop {
         let goals = tasks.clone().filter_map(|task| Some(task.blocked.get()?.0));
         words.clear();
-        words.extend(goals.map(|goal| goal.bell.listen()).chain(other.map(|goal| goal.bell.listen())));
+        words.extend(
+            goals.map(|goal| goal.bell.listen()).chain(other.map(|goal| goal.bell.listen())),
+        );
         let now = sys::now();
         let failed = first_in_trouble(tasks.clone(), now);
         if failed.is_some() || ready() {
             return failed;
         }
-        sys::futex_wait_any(&words, tasks.clone().fold(nap, |nap, task| nap.min(task.patience(now))));
+        sys::futex_wait_any(
+            &words,
+            tasks.clone().fold(nap, |nap, task| nap.min(task.patience(now))),
+        );
         if ready() {
             return None;
         }
@@ -90,7 +96,11 @@ impl<'a, T> Batch<'a, T> {
     pub fn push(&mut self, task: Task<'a>, owner: T) {
         let task = std::rc::Rc::new(task);
         let own = task.clone();
-        self.running.push(Running { future: Box::pin(async move { own.run().await }), task, owner });
+        self.running.push(Running {
+            future: Box::pin(async move { own.run().await }),
+            task,
+            owner,
+        });
     }
 
     /// Advances every op that can, or else waits for one or for `other`. Reports those that end.
@@ -105,7 +115,9 @@ impl<'a, T> Batch<'a, T> {
             if task.is_ready() {
                 advanced = true;
                 task.unblock();
-                if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                if let Poll::Ready(outcome) =
+                    future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+                {
                     end(self.running.remove(index), outcome);
                     continue;
                 }

@@ -1,16 +1,16 @@
 //! One rank's end of a communicator, and the failure that all ends share.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::arena::Arena;
 use super::collective::Peer;
-use super::simd::Span;
 use super::segment::{Member, Segment};
+use super::simd::Span;
 use super::wait::Pace;
 use crate::{Error, ErrorKind};
 

@@ -45,7 +45,12 @@ pub struct Located {
 impl Heap {
     pub fn new(start: u64, len: u64) -> Self {
         let state = State { free: BTreeMap::from([(0, len)]), shared: BTreeMap::new() };
-        Self { start, page: sys::page_size(), used: AtomicBool::new(false), state: Mutex::new(state) }
+        Self {
+            start,
+            page: sys::page_size(),
+            used: AtomicBool::new(false),
+            state: Mutex::new(state),
+        }
     }
 
     /// Whether nothing was ever allocated, which spares an op the search.
@@ -115,7 +120,8 @@ pub struct Block {
 
 impl Block {
     pub fn new(arena: &Arc<Arena>, bytes: usize) -> Result<Self, Error> {
-        let refuse = |cause| Error::system(&format!("allocate {}", text::bytes(bytes as u64)), cause);
+        let refuse =
+            |cause| Error::system(&format!("allocate {}", text::bytes(bytes as u64)), cause);
         // Pages come only when touched, so nothing else would refuse before the OOM killer.
         let total = sys::total_memory();
         if bytes as u64 > total {
@@ -124,7 +130,8 @@ impl Block {
         let heap = &arena.heap;
         let len = bytes.max(1).next_multiple_of(heap.page);
         let mut state = heap.state.lock();
-        let offset = state.take(len as u64).ok_or_else(|| refuse("the shared heap is full".into()))?;
+        let offset =
+            state.take(len as u64).ok_or_else(|| refuse("the shared heap is full".into()))?;
         let mapping = arena.file.map(heap.start + offset, len);
         let mapping = mapping.inspect_err(|_| state.give_back(offset, len as u64))?;
         state.shared.insert(mapping.as_ptr().addr(), Extent { offset, bytes });

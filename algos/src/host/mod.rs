@@ -39,7 +39,9 @@ use self::simd::{Reducer, Span};
 use self::task::{Args, Rare, Task};
 use self::worker::{Job, Worker};
 use crate::builder::random_id;
-use crate::transport::{Completion, Identity, Memory, Request, Setup, Transport, downcast, fail_op};
+use crate::transport::{
+    Completion, Identity, Memory, Request, Setup, Transport, downcast, fail_op,
+};
 use crate::{Algo, Error, ErrorKind};
 
 pub(crate) const MAX_RANKS: usize = 64;
@@ -121,7 +123,8 @@ impl Host {
 
     /// Whether a rank has died or dropped its end. Costs a system call.
     pub fn is_gone(&self, rank: u32) -> bool {
-        self.end.segment.member(rank as usize).closed.load(SeqCst) || self.end.is_dead(rank as usize)
+        self.end.segment.member(rank as usize).closed.load(SeqCst)
+            || self.end.is_dead(rank as usize)
     }
 
     /// Offers a cause of failure to all ranks, and returns the first that any has offered.
@@ -178,7 +181,8 @@ fn exchange_bytes(end: &Endpoint, own: &[u8], purpose: Purpose) -> Result<Vec<u8
 
 impl Transport for Host {
     fn identity(&self) -> Identity {
-        let (rank, size, members) = (self.end.rank as u32, self.end.size as u32, self.members.clone());
+        let (rank, size, members) =
+            (self.end.rank as u32, self.end.size as u32, self.members.clone());
         Identity { id: self.id, rank, size, device: None, members: Some(members), stream: None }
     }
 

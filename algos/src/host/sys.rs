@@ -122,7 +122,8 @@ impl Rights {
         // SAFETY: zeros are a `msghdr`.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (&mut data, 1);
-        (message.msg_control, message.msg_controllen) = (ptr::from_mut(self).cast(), Self::LEN as _);
+        (message.msg_control, message.msg_controllen) =
+            (ptr::from_mut(self).cast(), Self::LEN as _);
         check(transfer(&mut message)).map(|len| len as usize)
     }
 
@@ -152,7 +153,8 @@ pub fn send(socket: &UnixStream, bytes: &[u8], fd: Option<RawFd>) -> io::Result<
 pub fn receive_file(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
     let mut rights = Rights::new(-1);
     // SAFETY: the message points at live, writable buffers.
-    let receive = |m: &mut _| unsafe { libc::recvmsg(socket.as_raw_fd(), m, libc::MSG_CMSG_CLOEXEC) };
+    let receive =
+        |m: &mut _| unsafe { libc::recvmsg(socket.as_raw_fd(), m, libc::MSG_CMSG_CLOEXEC) };
     let len = rights.with_message((bytes.as_mut_ptr(), bytes.len()), receive)?;
     let given = rights.header.cmsg_type == libc::SCM_RIGHTS && rights.fd >= 0;
     // SAFETY: the kernel has just made the descriptor for us.
@@ -219,12 +221,20 @@ pub fn futex_wait_any(words: &[(&AtomicU32, u32)], limit: Duration) {
     static REFUSED: AtomicBool = AtomicBool::new(false);
 
     if (2..=MOST).contains(&words.len()) && !REFUSED.load(Relaxed) {
-        let waiter = |&(word, value): &(&AtomicU32, u32)| Waiter(value.into(), word.as_ptr() as u64, 2, 0);
+        let waiter =
+            |&(word, value): &(&AtomicU32, u32)| Waiter(value.into(), word.as_ptr() as u64, 2, 0);
         let waiters: Vec<Waiter> = words.iter().map(waiter).collect();
         let (list, until) = (waiters.as_ptr(), timespec(now() + limit));
         // SAFETY: the list, the words in it and the timespec are live.
         let result = check(unsafe {
-            libc::syscall(libc::SYS_futex_waitv, list, words.len(), 0, &until, libc::CLOCK_MONOTONIC)
+            libc::syscall(
+                libc::SYS_futex_waitv,
+                list,
+                words.len(),
+                0,
+                &until,
+                libc::CLOCK_MONOTONIC,
+            )
         });
         match result.map_err(|error| error.raw_os_error()) {
             Ok(_) | Err(Some(libc::EAGAIN | libc::ETIMEDOUT | libc::EINTR)) => return,

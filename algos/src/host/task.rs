@@ -127,7 +127,13 @@ pub struct Task<'a> {
 impl<'a> Task<'a> {
     /// `alone`: the thread has no other op to turn to.
     #[inline]
-    pub fn new(end: &'a Endpoint, args: Args, ticket: Ticket, op: Option<ActiveOp>, alone: bool) -> Self {
+    pub fn new(
+        end: &'a Endpoint,
+        args: Args,
+        ticket: Ticket,
+        op: Option<ActiveOp>,
+        alone: bool,
+    ) -> Self {
         Self {
             end,
             args,
@@ -263,7 +269,8 @@ impl<'a> Task<'a> {
             unsafe { self.end.arena.heap.withdraw(output.start(), output.len()) };
         }
         // The record then shows whom the op was lost to, not whom it happened to be awaiting.
-        if let (ErrorKind::PeerLost | ErrorKind::Timeout, Some(&rank)) = (first.kind(), first.ranks().first())
+        if let (ErrorKind::PeerLost | ErrorKind::Timeout, Some(&rank)) =
+            (first.kind(), first.ranks().first())
             && rank as usize != self.end.rank
             && !self.args.kind.is_p2p()
         {

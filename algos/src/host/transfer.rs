@@ -49,7 +49,8 @@ pub async fn send(task: &Task<'_>) -> Result<(), Error> {
         if index as u64 + 1 == ahead {
             task.leave(Phase::Data);
             task.enter(Phase::Ctrl);
-            task.wait(Goal { counter: &channel.receives.accepted, target: first + 1, bell }, peer).await;
+            task.wait(Goal { counter: &channel.receives.accepted, target: first + 1, bell }, peer)
+                .await;
             task.leave(Phase::Ctrl);
             task.enter(Phase::Data);
         }

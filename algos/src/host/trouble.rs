@@ -86,7 +86,8 @@ impl Task<'_> {
 
     /// The op's number in the flight record.
     pub fn seq(&self) -> u64 {
-        let unrecorded = if self.args.kind.is_p2p() { 0 } else { self.end.unrecorded.load(Relaxed) };
+        let unrecorded =
+            if self.args.kind.is_p2p() { 0 } else { self.end.unrecorded.load(Relaxed) };
         self.ticket.number.saturating_sub(unrecorded)
     }
 
@@ -103,7 +104,8 @@ impl Task<'_> {
 
     fn lost(&self, ranks: Vec<u32>) -> Error {
         let closed = |&rank: &u32| self.end.segment.member(rank as usize).closed.load(SeqCst);
-        let how = if ranks.iter().all(closed) { "closed the communicator" } else { "died or exited" };
+        let how =
+            if ranks.iter().all(closed) { "closed the communicator" } else { "died or exited" };
         let message = format!("{} cannot finish: {} {how}", self.title(), ranks_text(&ranks));
         Error::naming(ErrorKind::PeerLost, ranks, message)
     }
@@ -115,8 +117,10 @@ impl Task<'_> {
             Some(_) => vec![self.args.peer as u32],
             None => end.ranks_where(|_, m| m.collectives.issued.load(SeqCst) <= self.ticket.number),
         };
-        if !absent.is_empty() && matches!(self.args.rare.as_deref(), Some(Rare::Connecting)) {
-            return never_came(&end.name, timeout, absent);
+        // Rank 0 enters the op that ends connecting only when all the others have come.
+        let outside = end.ranks_where(|_, member| !member.joined.load(Acquire));
+        if !outside.is_empty() && matches!(self.args.rare.as_deref(), Some(Rare::Connecting)) {
+            return never_came(&end.name, timeout, outside);
         }
         let (ranks, why) = match self.args.kind {
             _ if absent.is_empty() => (self.stalled(now), "entered it but did not finish"),
@@ -136,7 +140,8 @@ impl Task<'_> {
             return vec![self.args.peer as u32];
         }
         let too_long = (self.timeout() / 2).max(2 * TICK);
-        let frozen = self.end.ranks_where(|_, m| !self.has_finished(m) && silence(m, now) > too_long);
+        let frozen =
+            self.end.ranks_where(|_, m| !self.has_finished(m) && silence(m, now) > too_long);
         let awaited = self.blocked.get().map_or(self.end.rank, |(_, peer)| peer);
         if frozen.is_empty() { vec![awaited as u32] } else { frozen }
     }
@@ -148,7 +153,8 @@ impl Task<'_> {
             return Error::new(ErrorKind::Aborted, message);
         }
         let timeout = text::duration(self.timeout().as_nanos() as u64);
-        let message = format!("{title} finished on rank {rank} only after its timeout of {timeout}");
+        let message =
+            format!("{title} finished on rank {rank} only after its timeout of {timeout}");
         Error::new(ErrorKind::Timeout, message)
     }
 }

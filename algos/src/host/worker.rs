@@ -67,7 +67,9 @@ impl Worker {
     pub fn drain(&self) {
         // An executor may run the code that awaits a `Work` on the thread that ends it.
         if !self.is_current_thread() {
-            self.inbox.changed.wait_while(&mut self.inbox.state.lock(), |state| state.unfinished > 0);
+            self.inbox
+                .changed
+                .wait_while(&mut self.inbox.state.lock(), |state| state.unfinished > 0);
         }
     }
 
@@ -93,7 +95,8 @@ impl Inbox {
             let news = Goal { counter: &self.submitted, target: taken + 1, bell: &self.bell };
             if batch.is_empty() || news.is_met() {
                 let mut state = self.state.lock();
-                self.changed.wait_while(&mut state, |state| state.jobs.is_empty() && !state.closing);
+                self.changed
+                    .wait_while(&mut state, |state| state.jobs.is_empty() && !state.closing);
                 if state.jobs.is_empty() {
                     return;
                 }

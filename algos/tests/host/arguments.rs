@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use collscope_algos::{Algo, Call, CallGroup, DType, Error, ErrorKind, InPlace, OpKind, Output};
 use collscope_algos::ReduceOp::Sum;
+use collscope_algos::{Algo, Call, CallGroup, DType, Error, ErrorKind, InPlace, OpKind, Output};
 
 use crate::support::{BRIEF, assert_says, builder, on_each, world};
 
@@ -21,13 +21,19 @@ fn a_call_that_every_rank_gets_wrong_is_refused_and_the_job_goes_on() {
         refused(comm.all_gather(InPlace, &mut five), "5 elements do not divide among 2 ranks");
         refused(comm.reduce_scatter(&three, &mut four, Sum), "input has 3 elements, expected 8");
         refused(comm.all_to_all(&three, &mut [0f32; 3]), "3 elements do not divide");
-        refused(comm.all_reduce(&three, &mut [0i32; 3], Sum), "input is f32, but the output is i32");
+        refused(
+            comm.all_reduce(&three, &mut [0i32; 3], Sum),
+            "input is f32, but the output is i32",
+        );
         refused(comm.broadcast(InPlace, &mut four, 2), "the root is 2, but the ranks are 0 to 1");
         refused(comm.gather(InPlace, &mut four, u32::MAX), "the root is 4294967295");
         refused(comm.send(&three, 7), "the peer is 7");
         refused(comm.send(InPlace, 0), "cannot be in place");
         refused(comm.all_to_all_v(&three, &[3], &mut four, &[2, 2]), "1 send counts for 2 ranks");
-        refused(comm.all_to_all_v(&three, &[1, 2], &mut four, &[usize::MAX, 5]), "add up to 184467");
+        refused(
+            comm.all_to_all_v(&three, &[1, 2], &mut four, &[usize::MAX, 5]),
+            "add up to 184467",
+        );
         let group = CallGroup::new().with(comm, Call::barrier()).with(comm, Call::send(&three, 9));
         refused(group.run(), "the peer is 9");
         refused(comm.start(three, |data| Call::recv(data, 2)).wait().map(drop), "the peer is 2");
@@ -56,7 +62,10 @@ fn buffers_check_their_bounds() {
     assert_says(comm.alloc::<f32>(usize::MAX).unwrap_err(), &["too many"]);
     assert_says(comm.alloc::<u8>(1 << 55).unwrap_err(), &["cannot allocate", "the machine has"]);
     let mut buffer = comm.alloc::<i32>(4).unwrap();
-    assert_says(buffer.upload(3, &[1, 2]).unwrap_err(), &["2 elements at 3 do not fit a buffer of 4"]);
+    assert_says(
+        buffer.upload(3, &[1, 2]).unwrap_err(),
+        &["2 elements at 3 do not fit a buffer of 4"],
+    );
     assert!(buffer.download(usize::MAX, &mut [0]).is_err());
     buffer.upload(2, &[1, 2]).unwrap();
     assert_eq!(buffer.to_vec().unwrap(), [0, 0, 1, 2]);

@@ -70,9 +70,19 @@ fn rank_bits() -> impl Strategy<Value = u64> {
 fn case(count: impl Strategy<Value = usize>) -> impl Strategy<Value = Case> {
     let what = (select(&VARIANTS[..]), select(&DTYPES[..]), select(ReduceOp::ALL), count);
     let how = (0..64usize, 0..1u64 << 32, rank_bits(), rank_bits(), rank_bits());
-    (what, how).prop_map(|((variant, dtype, op, count), (root, seed, shared, in_place, misaligned))| {
-        Case { variant, dtype, op, count, root, seed, shared, in_place, misaligned }
-    })
+    (what, how).prop_map(
+        |((variant, dtype, op, count), (root, seed, shared, in_place, misaligned))| Case {
+            variant,
+            dtype,
+            op,
+            count,
+            root,
+            seed,
+            shared,
+            in_place,
+            misaligned,
+        },
+    )
 }
 
 fn check(comms: &[Comm], cases: &[Case]) {
@@ -80,7 +90,8 @@ fn check(comms: &[Comm], cases: &[Case]) {
     let prepare = |&Case { variant: (kind, _), dtype, op, count, root, seed, .. }: &Case| {
         let cut = matches!(kind, OpKind::ReduceScatter | OpKind::Scatter | OpKind::AllToAll);
         let count = if cut { count * size } else { count };
-        let inputs: Vec<_> = (0..size as u64).map(|r| reference::data(seed + r, count, dtype)).collect();
+        let inputs: Vec<_> =
+            (0..size as u64).map(|r| reference::data(seed + r, count, dtype)).collect();
         (reference::outputs(kind, &inputs, dtype, op, root % size), inputs)
     };
     let prepared: Vec<_> = cases.iter().map(prepare).collect();
@@ -95,7 +106,9 @@ fn check(comms: &[Comm], cases: &[Case]) {
 fn check_rank(comm: &Comm, case: &Case, input: &[u8], expected: Option<&[u8]>) {
     let (rank, size, (kind, algo)) = (comm.rank() as usize, comm.size() as usize, case.variant);
     let mine = |bits: u64| bits >> rank & 1 == 1;
-    let memory = |bytes: &[u8]| Memory::new(comm, mine(case.shared), 3 * usize::from(mine(case.misaligned)), bytes);
+    let memory = |bytes: &[u8]| {
+        Memory::new(comm, mine(case.shared), 3 * usize::from(mine(case.misaligned)), bytes)
+    };
     let run = |input: Input<'_>, output: Output<'_>| {
         let (input, output) = (input.cast(case.dtype), output.cast(case.dtype));
         let (op, root) = (case.op, (case.root % size) as u32);
@@ -166,7 +179,7 @@ proptest! {
     #[ignore = "slow in a debug build"]
     fn collectives_match_the_reference_at_length(
         size in 1..=8u32,
-        cases in prop::collection::vec(case((0..19).prop_flat_map(|bits| 0..1usize << bits)), 16),
+        cases in prop::collection::vec(case((0..19u32).prop_flat_map(|bits| 0..2usize.pow(bits))), 16),
     ) {
         check(&world(size), &cases);
     }
@@ -182,14 +195,18 @@ fn every_algorithm_takes_empty_buffers() {
 #[test]
 fn every_algorithm_runs_on_up_to_64_ranks() {
     for (size, count) in [(13, 1100), (33, 3), (64, 300)] {
-        let cases = [0, u64::MAX].map(|shared| VARIANTS.map(|variant| plain(variant, count, shared)));
+        let cases =
+            [0, u64::MAX].map(|shared| VARIANTS.map(|variant| plain(variant, count, shared)));
         check(&world(size), cases.as_flattened());
     }
 }
 
 #[test]
 fn outputs_too_large_for_the_cache_are_right() {
-    let big = |variant: usize, shared| Case { misaligned: 1, ..plain(VARIANTS[variant], (2 << 20) + 5, shared) };
+    let big = |variant: usize, shared| Case {
+        misaligned: 1,
+        ..plain(VARIANTS[variant], (2 << 20) + 5, shared)
+    };
     check(&world(2), &[big(0, 0), big(0, 3), big(7, 0)]);
 }
 
@@ -200,7 +217,9 @@ fn every_rank_gets_the_same_bits_from_sums_that_round() {
         .into_iter()
         .flat_map(|algo| [(algo, 7, false), (algo, 40_001, false), (algo, 40_001, true)])
     {
-        let value = |rank: u32, i: usize| (i as f32 + 0.1).sin() * 30f32.powi(((rank as usize + i) % 5) as i32);
+        let value = |rank: u32, i: usize| {
+            (i as f32 + 0.1).sin() * 30f32.powi(((rank as usize + i) % 5) as i32)
+        };
         let sums = on_each(&comms, |comm| {
             let mut data: Vec<f32> = (0..count).map(|i| value(comm.rank(), i)).collect();
             let mut buffer = comm.alloc(count).unwrap();

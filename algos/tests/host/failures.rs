@@ -37,7 +37,11 @@ fn every_kind_of_disagreement_names_both_sides() {
         let error = common_error(&world(3), |comm| {
             comm.barrier().unwrap();
             let mut output = [0f32; 8];
-            let result = if comm.rank() == 2 { odd_call(comm) } else { comm.all_reduce(&[1f32; 8], &mut output, Sum) };
+            let result = if comm.rank() == 2 {
+                odd_call(comm)
+            } else {
+                comm.all_reduce(&[1f32; 8], &mut output, Sum)
+            };
             assert_eq!(output, [0.0; 8]);
             result
         });
@@ -50,13 +54,18 @@ fn every_kind_of_disagreement_names_both_sides() {
 #[test]
 fn two_roots_of_a_broadcast_both_fail() {
     let error = common_error(&world(2), |comm| comm.broadcast(InPlace, &mut [1u8], comm.rank()));
-    assert_says(error, &["rank 0 called broadcast(1 u8, root 0", "rank 1 called broadcast(1 u8, root 1"]);
+    assert_says(
+        error,
+        &["rank 0 called broadcast(1 u8, root 0", "rank 1 called broadcast(1 u8, root 1"],
+    );
 }
 
 #[test]
 fn a_mismatch_does_not_wait_for_absent_ranks() {
     let comms = world(4);
-    let works = [1, 3].map(|rank| comms[rank].start(vec![0u8; rank], |data| Call::all_reduce(InPlace, data, Sum)));
+    let works = [1, 3].map(|rank| {
+        comms[rank].start(vec![0u8; rank], |data| Call::all_reduce(InPlace, data, Sum))
+    });
     let [first, second] = works.map(|work| work.wait().unwrap_err());
     assert_eq!((first.kind(), first.ranks()), (ErrorKind::Mismatch, &[1, 3][..]));
     assert_eq!((second, comms[0].barrier().unwrap_err()), (first.clone(), first));
@@ -110,7 +119,9 @@ fn an_error_spares_earlier_ops_that_can_finish() {
 fn an_earlier_send_survives_a_later_mismatch() {
     let comms = world(3);
     let send = comms[0].start([9u8], |data| Call::send(data, 2));
-    let works = [0, 1].map(|rank| comms[rank].start(vec![0u8; rank], |data| Call::all_reduce(InPlace, data, Sum)));
+    let works = [0, 1].map(|rank| {
+        comms[rank].start(vec![0u8; rank], |data| Call::all_reduce(InPlace, data, Sum))
+    });
     assert!(works.into_iter().all(|work| work.wait().is_err()));
     assert_eq!(send.wait_for(BRIEF), None);
     let mut got = [0u8];
@@ -132,13 +143,18 @@ fn absent_ranks_are_named_in_a_timeout_and_told_when_they_come() {
     let comms = world(4);
     let error = common_error(&comms[..2], |comm| comm.run(Call::barrier().timeout(BRIEF)));
     assert_eq!((error.result(), error.ranks()), (WorkResult::Timeout, &[2, 3][..]));
-    assert_says(&error, &["barrier #0 on \"world\" timed out after 300 ms: ranks 2-3 never called it"]);
+    assert_says(
+        &error,
+        &["barrier #0 on \"world\" timed out after 300 ms: ranks 2-3 never called it"],
+    );
     assert_eq!(comms[3].barrier(), Err(error));
 }
 
 #[test]
 fn sending_before_receiving_on_both_sides_is_a_timeout() {
-    let error = common_error(&world(2), |comm| comm.run(Call::send(&[1u8], 1 - comm.rank()).timeout(BRIEF)));
+    let error = common_error(&world(2), |comm| {
+        comm.run(Call::send(&[1u8], 1 - comm.rank()).timeout(BRIEF))
+    });
     assert_says(error, &["send #0", "never called recv"]);
 }
 
@@ -159,7 +175,10 @@ fn a_failure_on_one_communicator_spares_the_rest_of_a_group() {
         let mut sum = [1u8];
         let group = CallGroup::new().with(&broken[comm.rank() as usize], Call::barrier());
         let result = group.with(comm, Call::all_reduce(InPlace, &mut sum, Sum)).run();
-        assert_eq!((result.unwrap_err().kind(), sum, comm.barrier()), (ErrorKind::PeerLost, [2], Ok(())));
+        assert_eq!(
+            (result.unwrap_err().kind(), sum, comm.barrier()),
+            (ErrorKind::PeerLost, [2], Ok(()))
+        );
     });
 }
 

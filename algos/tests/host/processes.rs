@@ -32,7 +32,8 @@ fn sum_for_ever(comm: &Comm, timeout: Option<Duration>) -> Result<(), Error> {
         let data = if round % 2 == 0 { &mut private[..] } else { shared.as_mut_slice().unwrap() };
         let data = &mut data[..[1, 4096, 1 << 16][round as usize % 3]];
         data.fill(round + u64::from(comm.rank()));
-        let call = Call::all_reduce(InPlace, &mut *data, Sum).algo([Algo::Direct, Algo::Ring][round as usize / 6 % 2]);
+        let call = Call::all_reduce(InPlace, &mut *data, Sum)
+            .algo([Algo::Direct, Algo::Ring][round as usize / 6 % 2]);
         let result = comm.run(match timeout.filter(|_| round > 0) {
             Some(timeout) => call.timeout(timeout),
             None => call,
@@ -98,7 +99,8 @@ fn act(scenario: &str) -> Result<(), Error> {
 fn shared_bytes() -> u64 {
     use std::os::unix::fs::MetadataExt;
     let files = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
-    let is_ours = |fd: &_| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("memfd:collscope"));
+    let is_ours =
+        |fd: &_| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("memfd:collscope"));
     let file = fs::metadata(files.into_iter().find(is_ours).unwrap()).unwrap();
     assert_eq!(file.mode() & 0o777, 0o600);
     file.blocks() * 512
@@ -150,7 +152,10 @@ impl Job {
         let mut child = Command::new(env::current_exe().unwrap())
             .args(["--exact", ENTRY, "--nocapture"])
             .env(SCENARIO, scenario)
-            .envs([("COLLSCOPE_RANK", rank), ("COLLSCOPE_WORLD_SIZE", self.size)].map(|(k, v)| (k, v.to_string())))
+            .envs(
+                [("COLLSCOPE_RANK", rank), ("COLLSCOPE_WORLD_SIZE", self.size)]
+                    .map(|(k, v)| (k, v.to_string())),
+            )
             .envs([("COLLSCOPE_JOB", &*self.name), ("COLLSCOPE_TIMEOUT", "60s")])
             .env("COLLSCOPE_ENABLE", self.profiled.to_string())
             .env("COLLSCOPE_DIR", self.dir.path())
@@ -202,7 +207,10 @@ fn kill_at_random(rounds: u32) {
         let killed = Instant::now();
         // It is not reaped yet, so the others must see through a zombie.
         victim.signal(libc::SIGKILL);
-        assert_says(common_word(&mut others), &["PeerLost", &format!("rank {index} died or exited")]);
+        assert_says(
+            common_word(&mut others),
+            &["PeerLost", &format!("rank {index} died or exited")],
+        );
         assert!(killed.elapsed() < PROMPT);
         others.iter_mut().for_each(Rank::assert_ends_well);
     }
@@ -233,7 +241,8 @@ fn a_rank_that_exits_fails_only_the_ops_that_it_missed() {
 
 fn freeze_at_random(seed: u64) {
     let job = Job::new(3, seed.is_multiple_of(2));
-    let (index, mut victim, mut others) = job.pick_victim("impatient loop", &mut StdRng::seed_from_u64(seed));
+    let (index, mut victim, mut others) =
+        job.pick_victim("impatient loop", &mut StdRng::seed_from_u64(seed));
     victim.signal(libc::SIGSTOP);
     let error = common_word(&mut others);
     assert_says(&error, &["Timeout", &format!(": rank {index} ")]);
@@ -246,7 +255,9 @@ fn freeze_at_random(seed: u64) {
 
 #[test]
 fn a_frozen_rank_is_named_and_does_no_harm_when_it_thaws() {
-    thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || freeze_at_random(seed)))));
+    thread::scope(|scope| {
+        (0..4).for_each(|seed| drop(scope.spawn(move || freeze_at_random(seed))))
+    });
 }
 
 #[test]

@@ -80,7 +80,8 @@ fn reduce(inputs: &[Vec<u8>], dtype: DType, op: ReduceOp) -> Vec<u8> {
     let (size, len) = (dtype.size(), inputs[0].len());
     let mut period = Vec::new();
     for at in (0..len.min(251 * size)).step_by(size) {
-        let bits = |input: &Vec<u8>| input[at..at + size].iter().rfold(0, |n, &b| n << 8 | u64::from(b));
+        let bits =
+            |input: &Vec<u8>| input[at..at + size].iter().rfold(0, |n, &b| n << 8 | u64::from(b));
         let values: Vec<u64> = inputs.iter().map(bits).collect();
         period.extend(&reduce_element(&values, dtype, op).to_le_bytes()[..size]);
     }
@@ -99,7 +100,8 @@ pub fn outputs(
 ) -> Vec<Option<Vec<u8>>> {
     let size = inputs.len();
     let reduced = if kind.reduces() { reduce(inputs, dtype, op) } else { Vec::new() };
-    let part = |all: &[u8], rank: usize| all[rank * all.len() / size..][..all.len() / size].to_vec();
+    let part =
+        |all: &[u8], rank: usize| all[rank * all.len() / size..][..all.len() / size].to_vec();
     let output = |rank: usize| match kind {
         OpKind::Reduce | OpKind::Gather if rank != root => None,
         OpKind::AllReduce | OpKind::Reduce => Some(reduced.clone()),
@@ -107,7 +109,9 @@ pub fn outputs(
         OpKind::ReduceScatter => Some(part(&reduced, rank)),
         OpKind::Broadcast => Some(inputs[root].clone()),
         OpKind::Scatter => Some(part(&inputs[root], rank)),
-        OpKind::AllToAll => Some(inputs.iter().map(|all| part(all, rank)).collect::<Vec<_>>().concat()),
+        OpKind::AllToAll => {
+            Some(inputs.iter().map(|all| part(all, rank)).collect::<Vec<_>>().concat())
+        }
         _ => unreachable!("{kind}"),
     };
     (0..size).map(output).collect()

@@ -36,7 +36,8 @@ pub fn on_each<T: Send>(comms: &[Comm], rank: impl Fn(&Comm) -> T + Sync) -> Vec
         }
     }
     thread::scope(|scope| {
-        let spawn = |comm| scope.spawn(|| rank(AbortOnPanic(comm).0));
+        let rank = &rank;
+        let spawn = |comm| scope.spawn(move || rank(AbortOnPanic(comm).0));
         let threads: Vec<_> = comms.iter().map(spawn).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })

@@ -106,7 +106,8 @@ fn a_group_spans_communicators_in_any_order() {
 
 #[test]
 fn a_split_of_a_split_outlives_its_parents_and_shares_their_buffers() {
-    let comms: Vec<_> = world(6).into_iter().map(|comm| std::sync::Mutex::new(Some(comm))).collect();
+    let comms: Vec<_> =
+        world(6).into_iter().map(|comm| std::sync::Mutex::new(Some(comm))).collect();
     on_each(&world(6), |guide| {
         let comm = comms[guide.rank() as usize].lock().unwrap().take().unwrap();
         let mut buffer = comm.alloc::<u32>(10_000).unwrap();

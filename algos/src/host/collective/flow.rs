@@ -113,7 +113,13 @@ impl Flow<'_> {
 
     /// Takes the bytes at `offset..offset + len` of each part, given where the peers' are.
     #[inline]
-    fn drain(&self, steps: &Steps<'_, '_>, offset: usize, len: usize, from: impl Fn(usize) -> Span) {
+    fn drain(
+        &self,
+        steps: &Steps<'_, '_>,
+        offset: usize,
+        len: usize,
+        from: impl Fn(usize) -> Span,
+    ) {
         let (rank, size) = (steps.end.rank, steps.end.size);
         if !self.takers.has(rank) {
             return;
@@ -126,7 +132,9 @@ impl Flow<'_> {
         };
         let chunk = self.target.part(offset, len);
         match (self.reducer, self.givers) {
-            (Some(reducer), _) if self.stores == Stores::Cached => chunk.reduce_from(reducer, size, from),
+            (Some(reducer), _) if self.stores == Stores::Cached => {
+                chunk.reduce_from(reducer, size, from)
+            }
             (Some(reducer), _) => Span::with_scratch(|scratch| {
                 for at in (0..chunk.len()).step_by(scratch.len()) {
                     let block = chunk.part(at, scratch.len());

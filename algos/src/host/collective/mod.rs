@@ -50,7 +50,9 @@ pub async fn run(task: &Task<'_>) -> Result<(), Error> {
             let own = args.input.part(task.end.rank * share, share);
             relay::run(&mut steps, schedule, share, own).await?;
         }
-        (_, algo) => relay::run(&mut steps, Schedule::AllGather(algo), args.block, args.input).await?,
+        (_, algo) => {
+            relay::run(&mut steps, Schedule::AllGather(algo), args.block, args.input).await?
+        }
     }
     steps.finish();
     Ok(())

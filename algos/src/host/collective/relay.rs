@@ -77,7 +77,8 @@ impl Schedule {
                 };
                 let (offer, take) = (group(rank), group(rank ^ distance));
                 // In a last group that is short, any member stands in for one that is missing.
-                let from = (rank % distance).checked_rem(take.count).map_or(rank, |n| take.first + n);
+                let from =
+                    (rank % distance).checked_rem(take.count).map_or(rank, |n| take.first + n);
                 Hop { offer, from, take, reducer: None }
             }
         }
@@ -98,7 +99,8 @@ pub async fn run(
         offer.write(slot);
     }
     let sharing = steps.open(offer.is_some()).await?;
-    let peers = (sharing.count_ones() as usize == size).then(|| Peers::map(steps, sharing)).transpose()?;
+    let peers =
+        (sharing.count_ones() as usize == size).then(|| Peers::map(steps, sharing)).transpose()?;
     steps.release(steps.next - 1);
     task.enter(Phase::Data);
 
@@ -109,7 +111,9 @@ pub async fn run(
     };
     // One slice of every block makes all the hops before the next, and so stays in the cache.
     for offset in (0..block).step_by(piece.max(1)) {
-        let slice = |buffer: Span, index: usize| buffer.part(index % size * block, block).part(offset, piece);
+        let slice = |buffer: Span, index: usize| {
+            buffer.part(index % size * block, block).part(offset, piece)
+        };
         slice(output, rank).copy_from(own.part(offset, piece));
         for index in 0..schedule.hops(size) {
             let Hop { offer, from, take, reducer } = schedule.hop(index, rank, size);

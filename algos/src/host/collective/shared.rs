@@ -83,7 +83,11 @@ impl<'a> Peers<'a> {
             let offer = steps.slot(rank, steps.next - 1).data(size_of::<Offer>());
             let window = |at| end.window(rank, offer.word(at), offer.word(at + 1) as usize);
             list.push(if rank == end.rank {
-                Peer { input: task.args.input, output: task.args.output, writable: task.exposed.get() }
+                Peer {
+                    input: task.args.input,
+                    output: task.args.output,
+                    writable: task.exposed.get(),
+                }
             } else if sharing >> rank & 1 == 1 {
                 Peer { input: window(0)?, output: window(2)?, writable: offer.word(4) != 0 }
             } else {

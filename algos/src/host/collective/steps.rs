@@ -126,7 +126,8 @@ impl<'t, 'a> Steps<'t, 'a> {
     /// An opening that says why this rank goes no further. If all do so, they can carry on.
     pub async fn refuse(&mut self, error: &Error) {
         let data = self.claim().await.data(8 + REFUSAL_BYTES);
-        let text = &error.message().as_bytes()[..error.message().floor_char_boundary(REFUSAL_BYTES)];
+        let text =
+            &error.message().as_bytes()[..error.message().floor_char_boundary(REFUSAL_BYTES)];
         data.write_word(0, text.len() as u64);
         data.part(8, REFUSAL_BYTES).write(text);
         self.post_signature(self.task.args.signature.refused().0);
@@ -165,7 +166,9 @@ pub fn disagreement(task: &Task<'_>, step: u64) -> Option<Error> {
     }
     let calls: Vec<_> = posted.collect();
     let error = mismatch(&end.name, task.seq(), &calls);
-    let Some(&(rank, _)) = calls.iter().find(|call| call.1.is_refused()) else { return Some(error) };
+    let Some(&(rank, _)) = calls.iter().find(|call| call.1.is_refused()) else {
+        return Some(error);
+    };
     let data = end.segment.outbox(rank as usize, step).data(8 + REFUSAL_BYTES);
     let text = data.part(8, data.word(0) as usize).to_vec();
     let message = format!("{error} (on rank {rank}, {})", String::from_utf8_lossy(&text));

@@ -9,7 +9,10 @@ use crate::host::SHARE_FROM;
 use crate::host::simd::Stores;
 use crate::{Error, ErrorKind};
 
-pub async fn all_to_all_v(steps: &mut Steps<'_, '_>, counts: &[Vec<usize>; 2]) -> Result<(), Error> {
+pub async fn all_to_all_v(
+    steps: &mut Steps<'_, '_>,
+    counts: &[Vec<usize>; 2],
+) -> Result<(), Error> {
     let (task, rank, size) = (steps.task, steps.end.rank, steps.end.size);
     let (args, element) = (&task.args, task.args.dtype.size());
     // Too long for the header's line, which leaves that to the offer.

@@ -99,7 +99,8 @@ impl Stored for F16 {
     #[inline(always)]
     fn narrow(wide: f32) -> Self {
         let (sign, magnitude) = (wide.to_bits() >> 16 & 0x8000, wide.abs().to_bits());
-        let subnormal = (wide.abs() + SUBNORMAL_GRID).to_bits().wrapping_sub(SUBNORMAL_GRID.to_bits());
+        let subnormal =
+            (wide.abs() + SUBNORMAL_GRID).to_bits().wrapping_sub(SUBNORMAL_GRID.to_bits());
         let to_even = magnitude.wrapping_sub(REBIAS).wrapping_add(0xfff + (magnitude >> 13 & 1));
         let normal = (to_even >> 13).min(0x7c00);
         let number = if magnitude < REBIAS + (1 << 23) { subnormal } else { normal };
@@ -123,7 +124,8 @@ mod tests {
             // Each value, the ties between neighbours, and the numbers beside those.
             let next = F16::from_bits(bits.wrapping_add(1)).to_f32();
             let bf16_tie = f32::from_bits(u32::from(bits) << 16 | 0x8000);
-            for tie in [f16.to_f32(), bf16.to_f32(), (f16.to_f32() + next) / 2.0, bf16_tie, 65520.0] {
+            for tie in [f16.to_f32(), bf16.to_f32(), (f16.to_f32() + next) / 2.0, bf16_tie, 65520.0]
+            {
                 for x in [tie.next_down(), tie, tie.next_up()] {
                     assert!(same(F16::narrow(x).to_f32(), F16::from_f32(x).to_f32()), "{x}");
                     assert!(same(BF16::narrow(x).to_f32(), BF16::from_f32(x).to_f32()), "{x}");

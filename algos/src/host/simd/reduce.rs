@@ -190,13 +190,22 @@ mod tests {
     #[test]
     fn every_instruction_set_gives_the_same_bits() {
         // No byte of all ones or near it, so no NaN, whose payload may depend on operand order.
-        let data: Vec<u8> = (0..1000u32).map(|n| (n * n / 7 % 67) as u8 | (n as u8 & 128)).collect();
+        let data: Vec<u8> =
+            (0..1000u32).map(|n| (n * n / 7 % 67) as u8 | (n as u8 & 128)).collect();
         let sources = [1, 300, 603].map(|offset| data[offset..].as_ptr());
-        for (&dtype, &op) in DType::ALL.iter().flat_map(|d| ReduceOp::ALL.iter().map(move |r| (d, r))) {
+        for (&dtype, &op) in
+            DType::ALL.iter().flat_map(|d| ReduceOp::ALL.iter().map(move |r| (d, r)))
+        {
             let run = |isa, ranks| {
                 let mut output = [0; 216];
                 // SAFETY: all are long enough, and the CPU has the instructions.
-                unsafe { Reducer::with(isa, dtype, op, ranks)?.run(output.as_mut_ptr(), &sources[..ranks], 216) };
+                unsafe {
+                    Reducer::with(isa, dtype, op, ranks)?.run(
+                        output.as_mut_ptr(),
+                        &sources[..ranks],
+                        216,
+                    )
+                };
                 Some(output)
             };
             for isa in [Isa::Avx2, Isa::Avx512].into_iter().filter(|&isa| isa <= Isa::best()) {
