@@ -30,6 +30,7 @@ use std::time::{Duration, Instant};
 use collscope_trace::{DType, OpKind, ReduceOp};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use self::collective::quick;
 use self::drive::{Batch, run_alone};
 use self::endpoint::Endpoint;
 use self::segment::Segment;
@@ -50,7 +51,7 @@ pub(crate) const MAX_RANKS: usize = 64;
 const SHARED: u64 = 1 << 63;
 
 /// Below this many bytes, staging costs less than the second meeting that sharing needs.
-const SHARE_FROM: usize = 2048;
+const SHARE_FROM: usize = 16 << 10;
 
 pub(crate) struct Host {
     end: Arc<Endpoint>,
@@ -106,6 +107,13 @@ impl Host {
         let args = unsafe { Args::of(request) };
         let ticket = self.end.take_ticket(&args);
         Task::new(&self.end, args, ticket, Some(request.begin()), alone)
+    }
+
+    /// Out of line, so that the quick path does not pay for a task's stack frame.
+    #[inline(never)]
+    unsafe fn run_task(&self, request: &Request<'_>) -> Result<(), Error> {
+        // SAFETY: the caller's promise, as in `task`.
+        run_alone(&unsafe { self.task(request, true) })
     }
 
     fn worker(&self) -> Option<&Worker> {
@@ -199,8 +207,14 @@ impl Transport for Host {
     }
 
     fn run(&self, request: &Request<'_>) -> Result<(), Error> {
-        // SAFETY: the task ends before this returns.
-        run_alone(&unsafe { self.task(request, true) })
+        // SAFETY: the op ends before this returns.
+        unsafe {
+            if quick::suits(&self.end, request) {
+                quick::run(&self.end, request)
+            } else {
+                self.run_task(request)
+            }
+        }
     }
 
     fn start(&self, request: &Request<'_>, done: Completion) {

@@ -1,11 +1,15 @@
 //! The shared memory of one communicator. All of it starts as zeros.
 //!
 //! ```text
-//! | Common | Member x n | Channel x n x n | outbox x n | pipe x n x n |
+//! | Common | Member x n | Channel x n x n | outbox x n | areas x n | pipe x n x n |
 //! ```
 //!
 //! An outbox is the ring of slots where a rank posts its part of each step of a collective, for
-//! any rank to read. A pipe is a smaller ring, for the sends from one rank to another.
+//! any rank to read. A pipe is a ring for the sends from one rank to another.
+//!
+//! Data that does not fit beside a slot's stamp goes in an area. After each use, a rank moves
+//! on to the areas that it has just read. Their lines are then in its own cache, so each crosses
+//! between cores once a use and not twice, which is what bounds the bandwidth.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
@@ -19,7 +23,7 @@ use super::sys::{self, PAGE};
 use super::wait::Bell;
 use crate::Error;
 
-pub const OUTBOX_SLOTS: u64 = 8;
+pub const OUTBOX_SLOTS: u64 = 4;
 pub const PIPE_SLOTS: u64 = 4;
 pub const LINE: usize = 64;
 
@@ -111,24 +115,28 @@ pub struct Header {
     pub signature: AtomicU64,
 }
 
-/// A header and the data after it.
+/// A header and its data.
 #[derive(Clone, Copy)]
 pub struct Slot<'a> {
     pub header: &'a Header,
-    /// All that follows the header.
-    body: Span,
+    /// The rest of the header's cache line.
+    pub inline: Span,
+    area: Span,
 }
 
 impl Slot<'_> {
-    /// The bytes that travel in the header's own cache line.
     pub const INLINE: usize = LINE - size_of::<Header>();
 
-    /// The data of a slot that holds `bytes`. If they need more lines, they start on one.
+    /// The data of a slot that holds `bytes`.
     #[inline]
     pub fn data(self, bytes: usize) -> Span {
-        self.body.part(if bytes <= Self::INLINE { 0 } else { Self::INLINE }, bytes)
+        if bytes <= Self::INLINE { self.inline } else { self.area }.part(0, bytes)
     }
 }
+
+/// The room for a header and, in an outbox, for a note on lines of its own.
+const HEADER_BYTES: usize = 2 * LINE;
+const NOTE_BYTES: usize = 4 * LINE;
 
 #[derive(Clone, Copy)]
 struct Layout {
@@ -137,6 +145,7 @@ struct Layout {
     pipe_slot_bytes: usize,
     channels: usize,
     outboxes: usize,
+    areas: usize,
     pipes: usize,
     end: usize,
 }
@@ -144,20 +153,17 @@ struct Layout {
 impl Layout {
     fn of(size: usize) -> Self {
         // With more ranks a slot is cut into more pieces, and a step costs more.
-        let slot_bytes = if size <= 2 { 32 << 10 } else { 64 << 10 };
+        let slot_bytes = if size <= 2 { 32 << 10 } else { 128 << 10 };
         // Pipes grow with the square of the ranks.
         let pipe_slot_bytes = ((256 << 10) / size.next_power_of_two()).min(32 << 10);
+        let slots = size * OUTBOX_SLOTS as usize;
         let channels = size_of::<Common>() + size * size_of::<Member>();
         let outboxes = channels + size * size * size_of::<Channel>();
-        let pipes = outboxes + size * OUTBOX_SLOTS as usize * Self::stride(slot_bytes);
-        let end = pipes + size * size * PIPE_SLOTS as usize * Self::stride(pipe_slot_bytes);
+        let areas = (outboxes + slots * (HEADER_BYTES + NOTE_BYTES)).next_multiple_of(4096);
+        let pipes = areas + slots * slot_bytes;
+        let end = pipes + size * size * PIPE_SLOTS as usize * (HEADER_BYTES + pipe_slot_bytes);
         let end = end.next_multiple_of(PAGE);
-        Self { size, slot_bytes, pipe_slot_bytes, channels, outboxes, pipes, end }
-    }
-
-    #[inline]
-    fn stride(slot_bytes: usize) -> usize {
-        slot_bytes + 2 * LINE
+        Self { size, slot_bytes, pipe_slot_bytes, channels, outboxes, areas, pipes, end }
     }
 }
 
@@ -165,6 +171,9 @@ pub struct Segment {
     mapping: MmapRaw,
     offset: u64,
     layout: Layout,
+    /// For each place in the ring, how often its areas have been used, modulo twice the ranks.
+    /// Every rank keeps the same count.
+    turns: [AtomicU8; OUTBOX_SLOTS as usize],
 }
 
 impl Segment {
@@ -175,7 +184,12 @@ impl Segment {
 
     pub fn map(arena: &Arena, offset: u64, size: usize) -> Result<Self, Error> {
         let layout = Layout::of(size);
-        Ok(Self { mapping: arena.file.map(offset, layout.end)?, offset, layout })
+        Ok(Self {
+            mapping: arena.file.map(offset, layout.end)?,
+            offset,
+            layout,
+            turns: Default::default(),
+        })
     }
 
     /// Called once by each rank. The last frees the memory, since the file may live on.
@@ -214,14 +228,43 @@ impl Segment {
 
     #[inline]
     pub fn outbox(&self, rank: usize, step: u64) -> Slot<'_> {
-        assert!(rank < self.layout.size);
-        let index = rank * OUTBOX_SLOTS as usize + (step % OUTBOX_SLOTS) as usize;
-        self.slot(self.layout.outboxes, index, self.layout.slot_bytes)
+        let (size, turns) = (self.layout.size, self.turns(step));
+        let turned = if turns < size { turns } else { turns - size };
+        let area = if rank >= turned { rank - turned } else { rank + size - turned };
+        self.slot(self.header_offset(rank, step), self.area(area, step))
+    }
+
+    /// Moves on to other areas. Every rank must call it after each step that used them.
+    #[inline]
+    pub fn turn(&self, step: u64) {
+        let next = self.turns(step) + 1;
+        let next = if next < 2 * self.layout.size { next as u8 } else { 0 };
+        self.turns[(step % OUTBOX_SLOTS) as usize].store(next, Relaxed);
+    }
+
+    #[inline]
+    fn turns(&self, step: u64) -> usize {
+        self.turns[(step % OUTBOX_SLOTS) as usize].load(Relaxed).into()
+    }
+
+    /// Room for text that no other rank overwrites, even one that is running another op.
+    pub fn note(&self, rank: usize, step: u64) -> Span {
+        self.span(self.header_offset(rank, step) + HEADER_BYTES, NOTE_BYTES)
+    }
+
+    /// A step's areas as a matrix, with `bytes` for each pair of ranks. It is transposed each turn,
+    /// so here too a rank writes where it has just read.
+    #[inline]
+    pub fn cell(&self, from: usize, to: usize, step: u64, bytes: usize) -> Span {
+        let (row, column) =
+            if self.turns(step).is_multiple_of(2) { (from, to) } else { (to, from) };
+        self.area(row, step).part(column * bytes, bytes)
     }
 
     pub fn pipe(&self, from: usize, to: usize, step: u64) -> Slot<'_> {
         let index = self.pair(from, to) * PIPE_SLOTS as usize + (step % PIPE_SLOTS) as usize;
-        self.slot(self.layout.pipes, index, self.layout.pipe_slot_bytes)
+        let offset = self.layout.pipes + index * (HEADER_BYTES + self.layout.pipe_slot_bytes);
+        self.slot(offset, self.span(offset + HEADER_BYTES, self.layout.pipe_slot_bytes))
     }
 
     /// Whether any rank has reported a failure.
@@ -236,11 +279,33 @@ impl Segment {
     }
 
     #[inline]
-    fn slot(&self, ring: usize, index: usize, bytes: usize) -> Slot<'_> {
-        let offset = ring + index * Layout::stride(bytes);
-        let body = self.mapping.as_mut_ptr().wrapping_add(offset + size_of::<Header>());
-        // SAFETY: it is within the slot, and stamps and releases give each rank its turn.
-        Slot { header: self.at(offset), body: unsafe { Span::new(body, Slot::INLINE + bytes) } }
+    fn slot_index(&self, rank: usize, step: u64) -> usize {
+        assert!(rank < self.layout.size);
+        rank * OUTBOX_SLOTS as usize + (step % OUTBOX_SLOTS) as usize
+    }
+
+    #[inline]
+    fn header_offset(&self, rank: usize, step: u64) -> usize {
+        self.layout.outboxes + self.slot_index(rank, step) * (HEADER_BYTES + NOTE_BYTES)
+    }
+
+    #[inline]
+    fn area(&self, index: usize, step: u64) -> Span {
+        let Layout { areas, slot_bytes, .. } = self.layout;
+        self.span(areas + self.slot_index(index, step) * slot_bytes, slot_bytes)
+    }
+
+    #[inline]
+    fn slot(&self, offset: usize, area: Span) -> Slot<'_> {
+        let inline = self.span(offset + size_of::<Header>(), Slot::INLINE);
+        Slot { header: self.at(offset), inline, area }
+    }
+
+    #[inline]
+    fn span(&self, offset: usize, len: usize) -> Span {
+        // SAFETY: the callers above give a range that the layout has for data, and stamps and
+        // releases give each rank its turn at it.
+        unsafe { Span::new(self.mapping.as_mut_ptr().add(offset), len) }
     }
 
     #[inline]

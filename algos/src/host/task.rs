@@ -20,6 +20,9 @@ use super::{collective, transfer};
 use crate::transport::{Request, fail_op};
 use crate::{Algo, Error, ErrorKind};
 
+/// How often a rank with a CPU of its own looks for a peer before it starts to keep time.
+pub const SPINS: u32 = 256;
+
 /// An op's arguments, without the lifetimes that would keep it on one thread.
 pub struct Args {
     pub kind: OpKind,
@@ -77,6 +80,8 @@ pub struct Ticket {
     pub number: u64,
     /// This rank had seen a failure before the op was issued.
     pub void: bool,
+    /// The quick path has started the op and posted its opening.
+    pub posted: bool,
 }
 
 impl Endpoint {
@@ -101,7 +106,7 @@ impl Endpoint {
     #[inline]
     pub fn take_ticket(&self, args: &Args) -> Ticket {
         let number = self.lane(args).issued.fetch_add(1, SeqCst);
-        Ticket { number, void: self.me().stopped.load(SeqCst) }
+        Ticket { number, void: self.me().stopped.load(SeqCst), posted: false }
     }
 }
 
@@ -138,7 +143,7 @@ impl<'a> Task<'a> {
             end,
             args,
             ticket,
-            spins: if alone && !end.pace.crowded { 256 } else { 0 },
+            spins: if alone && !end.pace.crowded { SPINS } else { 0 },
             op: RefCell::new(op),
             blocked: Cell::new(None),
             opening: Cell::new(None),
@@ -151,12 +156,14 @@ impl<'a> Task<'a> {
     /// The whole op. Its outcome, or the reason to abandon it, goes to [`end`](Self::end).
     pub async fn run(&self) -> Result<(), Error> {
         let (lane, bell) = (self.end.lane(&self.args), &*self.end.me().bell);
-        if self.is_cut_off() {
+        if !self.ticket.posted && self.is_cut_off() {
             return Err(self.first_cause());
         }
         let turn = Goal { counter: &lane.finished, target: self.ticket.number, bell };
         self.wait(turn, self.end.rank).await;
-        self.record(|op| op.started());
+        if !self.ticket.posted {
+            self.record(|op| op.started());
+        }
         match self.args.kind {
             OpKind::Send => transfer::send(self).await?,
             OpKind::Recv => transfer::receive(self).await?,
@@ -170,7 +177,7 @@ impl<'a> Task<'a> {
     /// Whether some rank has given this op up.
     #[inline]
     pub fn is_cut_off(&self) -> bool {
-        let Ticket { number, void } = self.ticket;
+        let Ticket { number, void, .. } = self.ticket;
         match self.args.kind.is_p2p() {
             true => void || self.end.channel(&self.args).is_some_and(|c| c.cutoff.excludes(number)),
             false => self.end.segment.common().cutoff.excludes(number),
@@ -247,7 +254,7 @@ impl<'a> Task<'a> {
 
     /// The data arrived, but the watchdog had already recorded a failure, which stands.
     #[cold]
-    fn overruled(&self, result: WorkResult) -> Error {
+    pub fn overruled(&self, result: WorkResult) -> Error {
         let first = self.end.offer_cause(&self.finished_too_late(result));
         self.end.stop(u64::MAX);
         first

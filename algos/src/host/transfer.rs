@@ -43,7 +43,10 @@ pub async fn send(task: &Task<'_>) -> Result<(), Error> {
             post(slot, step, SHARED);
         } else {
             let chunk = input.part(index * piece, piece);
-            slot.data(chunk.len()).copy_from(chunk);
+            let stores =
+                if end.pace.crowded { Stores::Cached } else { Stores::for_one_way(chunk.len()) };
+            slot.data(chunk.len()).deliver(chunk, stores);
+            stores.fence();
             post(slot, step, 0);
         }
         if index as u64 + 1 == ahead {

@@ -66,6 +66,8 @@ pub struct Pace {
     pub crowded: bool,
     /// The number of waits that will not yield, since a yield lost the CPU for long.
     shy: AtomicU32,
+    /// What `shy` is set to next time. It grows while yields keep being lost.
+    shyness: AtomicU32,
 }
 
 impl Pace {
@@ -74,10 +76,10 @@ impl Pace {
     const AWAKE: Duration = Duration::from_micros(250);
     /// A yield this long went to unrelated work, which a sleeper would have preempted on waking.
     const LOST_YIELD: Duration = Duration::from_millis(1);
-    const SHY_WAITS: u32 = 200;
+    const MOST_SHY: u32 = 2048;
 
     pub fn new(crowded: bool) -> Self {
-        Self { crowded, shy: AtomicU32::new(0) }
+        Self { crowded, shy: AtomicU32::new(0), shyness: AtomicU32::new(0) }
     }
 
     /// Waits briefly without sleeping, and says whether `ready` came true.
@@ -94,14 +96,17 @@ impl Pace {
         if self.shy.fetch_update(Relaxed, Relaxed, |waits| waits.checked_sub(1)).is_ok() {
             return ready();
         }
-        let mut waited = Duration::ZERO;
+        let (mut waited, mut shyness) = (Duration::ZERO, self.shyness.load(Relaxed));
         while waited < Self::AWAKE && !ready() {
             thread::yield_now();
             let before = std::mem::replace(&mut waited, start.elapsed());
             if waited - before > Self::LOST_YIELD {
-                self.shy.store(Self::SHY_WAITS, Relaxed);
+                self.shy.store(shyness, Relaxed);
+                shyness = (4 * shyness + 8).min(Self::MOST_SHY);
             }
+            shyness -= shyness.div_ceil(32);
         }
+        self.shyness.store(shyness, Relaxed);
         ready()
     }
 }

@@ -2,6 +2,7 @@
 
 use super::shared::Peer;
 use super::steps::Steps;
+use crate::host::MAX_RANKS;
 use crate::host::segment::{LINE, Slot};
 use crate::host::simd::{Reducer, Span, Stores};
 
@@ -54,6 +55,8 @@ pub struct Flow<'c> {
     /// The most bytes that go from one rank to another, which all ranks must know.
     pub longest: usize,
     pub stores: Stores,
+    /// Ranks whose outputs, where they allow it, get a copy of a reduction at this offset.
+    pub mirrors: (&'c [Peer], usize),
 }
 
 /// How a flow's chunks lie in a slot.
@@ -61,15 +64,21 @@ pub struct Flow<'c> {
 pub struct Packing {
     /// The bytes from one rank to another in a step.
     piece: usize,
-    /// The distance between two takers' pieces: 0 if they all take the same.
-    stride: usize,
-    bytes: usize,
+    /// Each taker has a piece of its own.
+    apart: bool,
 }
 
 impl Packing {
     #[inline]
-    fn piece_for(self, slot: Slot<'_>, taker: usize) -> Span {
-        slot.data(self.bytes).part(taker * self.stride, self.piece)
+    fn piece(self, steps: &Steps<'_, '_>, step: u64, giver: usize, taker: usize) -> Span {
+        let slot = steps.slot(giver, step);
+        if !self.apart {
+            slot.data(self.piece)
+        } else if self.piece * steps.end.size <= Slot::INLINE {
+            slot.inline.part(taker * self.piece, self.piece)
+        } else {
+            steps.end.segment.cell(giver, taker, step, self.piece.next_multiple_of(LINE))
+        }
     }
 }
 
@@ -88,27 +97,28 @@ impl Flow<'_> {
     #[inline]
     pub fn packing(&self, steps: &Steps<'_, '_>) -> Packing {
         let (room, size) = (steps.end.segment.slot_bytes(), steps.end.size);
-        if let Cut::Whole = self.source_cut {
-            let piece = self.longest.min(room);
-            return Packing { piece, stride: 0, bytes: piece };
-        }
-        let piece = self.longest.min(room / size / LINE * LINE);
-        Packing { piece, stride: piece, bytes: piece * size }
+        let apart = !matches!(self.source_cut, Cut::Whole);
+        let room = if apart { room / size / LINE * LINE } else { room };
+        Packing { piece: self.longest.min(room), apart }
     }
 
-    /// Stages the chunk at `offset` of what this rank gives.
+    /// Stages the chunk at `offset` of what this rank gives, for the step that it has claimed.
     #[inline]
-    pub fn fill(&self, steps: &Steps<'_, '_>, packing: Packing, slot: Slot<'_>, offset: usize) {
+    pub fn fill(&self, steps: &Steps<'_, '_>, packing: Packing, offset: usize) {
         let end = steps.end;
+        let one_way = self.givers != self.takers && !end.pace.crowded;
+        let stores = if one_way { Stores::for_one_way(packing.piece) } else { Stores::Cached };
         let stage = |taker| {
             let chunk = self.source_cut.part(self.source, taker).part(offset, packing.piece);
-            packing.piece_for(slot, taker).part(0, chunk.len()).copy_from(chunk);
+            let piece = packing.piece(steps, steps.next, end.rank, taker);
+            piece.part(0, chunk.len()).deliver(chunk, stores);
         };
         match self.source_cut {
             _ if self.read_ranks(end.size) >> end.rank & 1 == 0 => {}
             Cut::Whole => stage(0),
             _ => end.peers().for_each(stage),
         }
+        stores.fence();
     }
 
     /// Takes the bytes at `offset..offset + len` of each part, given where the peers' are.
@@ -120,7 +130,7 @@ impl Flow<'_> {
         len: usize,
         from: impl Fn(usize) -> Span,
     ) {
-        let (rank, size) = (steps.end.rank, steps.end.size);
+        let rank = steps.end.rank;
         if !self.takers.has(rank) {
             return;
         }
@@ -130,28 +140,49 @@ impl Flow<'_> {
             let chunk = self.target_cut.part(self.target, giver).part(offset, len);
             chunk.deliver(from(giver), self.stores);
         };
-        let chunk = self.target.part(offset, len);
         match (self.reducer, self.givers) {
-            (Some(reducer), _) if self.stores == Stores::Cached => {
-                chunk.reduce_from(reducer, size, from)
-            }
-            (Some(reducer), _) => Span::with_scratch(|scratch| {
-                for at in (0..chunk.len()).step_by(scratch.len()) {
-                    let block = chunk.part(at, scratch.len());
-                    let total = scratch.part(0, block.len());
-                    total.reduce_from(reducer, size, |giver| from(giver).part(at, block.len()));
-                    block.deliver(total, self.stores);
-                }
-            }),
+            (Some(reducer), _) => self.reduce(steps, reducer, offset, len, from),
             (None, Ranks::Only(root)) => copy(root),
             (None, Ranks::All) => std::iter::once(rank).chain(steps.end.peers()).for_each(copy),
         }
     }
 
+    fn reduce(
+        &self,
+        steps: &Steps<'_, '_>,
+        reducer: Reducer,
+        offset: usize,
+        len: usize,
+        from: impl Fn(usize) -> Span,
+    ) {
+        let (chunk, size, (peers, start)) =
+            (self.target.part(offset, len), steps.end.size, self.mirrors);
+        let mirrors = || {
+            let writable =
+                steps.end.peers().filter_map(|peer| peers.get(peer).filter(|peer| peer.writable));
+            writable.map(|peer| peer.output.part(start + offset, chunk.len()))
+        };
+        if self.stores == Stores::Cached && mirrors().nth(1).is_none() {
+            return chunk.reduce_with_copy(mirrors().next(), reducer, size, from);
+        }
+        let mut sources = [Span::EMPTY; MAX_RANKS];
+        (0..size).for_each(|giver| sources[giver] = from(giver));
+        Span::with_scratch(|scratch| {
+            for at in (0..chunk.len()).step_by(scratch.len()) {
+                let total = scratch.part(0, chunk.len() - at);
+                total.reduce_from(reducer, size, |giver| sources[giver].part(at, total.len()));
+                chunk.part(at, total.len()).deliver(total, self.stores);
+                mirrors()
+                    .for_each(|mirror| mirror.part(at, total.len()).deliver(total, self.stores));
+            }
+        });
+    }
+
     /// Runs the flow through the outboxes.
     pub async fn stage(&self, steps: &mut Steps<'_, '_>) {
         let packing = self.packing(steps);
-        self.fill(steps, packing, steps.claim().await, 0);
+        steps.claim().await;
+        self.fill(steps, packing, 0);
         steps.post();
         self.stage_rest(steps, packing).await;
     }
@@ -164,7 +195,8 @@ impl Flow<'_> {
         loop {
             let more = offset + packing.piece < self.longest;
             if more {
-                self.fill(steps, packing, steps.claim().await, offset + packing.piece);
+                steps.claim().await;
+                self.fill(steps, packing, offset + packing.piece);
                 steps.post();
             }
             if self.takers.has(rank) {
@@ -172,8 +204,11 @@ impl Flow<'_> {
                     steps.fetch(peer, step).await;
                 }
             }
-            let from = |giver| packing.piece_for(steps.slot(giver, step), rank);
+            let from = |giver| packing.piece(steps, step, giver, rank);
             self.drain(steps, offset, packing.piece, from);
+            if packing.piece > Slot::INLINE {
+                steps.end.segment.turn(step);
+            }
             if !more {
                 return self.stores.fence();
             }

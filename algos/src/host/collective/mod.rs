@@ -1,6 +1,7 @@
 //! The collectives: which algorithm runs, and what each moves where.
 
 mod flow;
+pub mod quick;
 mod relay;
 mod shared;
 mod steps;
@@ -14,7 +15,7 @@ pub use self::shared::Peer;
 use self::shared::{Lend, Offer, Peers};
 use self::steps::Steps;
 pub use self::steps::disagreement;
-use super::segment::{LINE, Slot};
+use super::segment::LINE;
 use super::simd::{Reducer, Stores};
 use super::task::{Args, Rare, Task};
 use crate::{Algo, Error};
@@ -22,6 +23,11 @@ use crate::{Algo, Error};
 /// With more than two ranks, a direct allreduce that would have each read more than this takes
 /// two shots: each rank reduces a share, and then they gather the shares.
 const ONE_SHOT_BYTES: usize = 32 << 10;
+
+#[inline]
+fn is_one_shot(bytes: usize, size: usize) -> bool {
+    size <= 2 || bytes * size <= ONE_SHOT_BYTES
+}
 
 pub fn algos(kind: OpKind) -> &'static [Algo] {
     match kind {
@@ -94,6 +100,7 @@ fn plan(task: &Task<'_>) -> Flow<'static> {
         reducer: kind.reduces().then(|| reducer(task)),
         longest: block,
         stores: Stores::for_output(output.len()),
+        mirrors: (&[], 0),
     }
 }
 
@@ -102,7 +109,7 @@ async fn direct(steps: &mut Steps<'_, '_>) -> Result<(), Error> {
     let (task, rank, size) = (steps.task, steps.end.rank, steps.end.size);
     let (args, mut flow) = (&task.args, plan(task));
     let all_reduce = args.kind == OpKind::AllReduce;
-    let two_shots = all_reduce && size > 2 && args.block * size > ONE_SHOT_BYTES;
+    let two_shots = all_reduce && !is_one_shot(args.block, size);
     if two_shots {
         let share = share(task);
         flow.source_cut = Cut::Even(share);
@@ -114,15 +121,15 @@ async fn direct(steps: &mut Steps<'_, '_>) -> Result<(), Error> {
     let slot = steps.claim().await;
     // In place, an all-to-all would overwrite what its peers have yet to read.
     let overwrites = args.kind == OpKind::AllToAll && args.input.start() == args.output.start();
-    let lend = if all_reduce { Lend::Both } else { Lend::Input };
-    let lends = read >> rank & 1 == 1 && !overwrites;
+    let lend = if all_reduce || args.kind == OpKind::AllGather { Lend::Both } else { Lend::Input };
+    let lends = read >> rank & 1 == 1 && !overwrites && !task.ticket.posted;
     let offer = if lends { Offer::of(task, lend, args.input.len()) } else { None };
     match offer {
         Some(offer) => offer.write(slot),
-        None if flow.longest <= Slot::INLINE => flow.fill(steps, packing, slot, 0),
+        None if task.ticket.posted => {}
         None => {
             task.enter(Phase::Data);
-            flow.fill(steps, packing, slot, 0);
+            flow.fill(steps, packing, 0);
             task.leave(Phase::Data);
         }
     }
@@ -130,10 +137,13 @@ async fn direct(steps: &mut Steps<'_, '_>) -> Result<(), Error> {
     let sharing = steps.open(offer.is_some()).await?;
     if sharing != 0 && sharing == read {
         let peers = Peers::map(steps, sharing)?;
-        if all_reduce {
-            return shared::all_reduce(steps, &peers, reducer(task), share(task)).await;
+        match args.kind {
+            OpKind::AllReduce => shared::all_reduce(steps, &peers, plan(task), share(task)).await,
+            OpKind::AllGather if peers.iter().all(|peer| peer.writable) => {
+                shared::all_gather(steps, &peers)
+            }
+            _ => flow.read_shared(steps, &peers),
         }
-        flow.read_shared(steps, &peers);
         return steps.close().await;
     }
     if args.kind == OpKind::Barrier {

@@ -138,6 +138,9 @@ pub async fn run(
                     None => chunk.copy_from(taken),
                 }
             }
+            if peers.is_none() {
+                end.segment.turn(step);
+            }
             steps.release(step);
         }
     }

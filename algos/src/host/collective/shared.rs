@@ -4,13 +4,18 @@ use std::ops::Deref;
 
 use collscope_trace::Phase;
 
+use super::flow::{Cut, Flow};
 use super::steps::Steps;
 use crate::Error;
 use crate::host::SHARE_FROM;
 use crate::host::endpoint::Endpoint;
 use crate::host::segment::Slot;
-use crate::host::simd::{Reducer, Span, Stores};
+use crate::host::simd::{Span, Stores, is_amd};
 use crate::host::task::Task;
+
+/// An AMD core that reads a line takes it from the core that wrote it, which must fetch it back to
+/// write its next input. While inputs fit the caches, a copy through the outboxes costs less.
+const HAND_OVER_BELOW: usize = 4 << 20;
 
 /// Which of a rank's buffers an algorithm lets the peers use.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,7 +68,7 @@ impl Offer {
 pub struct Peer {
     pub input: Span,
     pub output: Span,
-    writable: bool,
+    pub writable: bool,
 }
 
 /// Every rank's buffers. The list is the endpoint's, so that an op allocates nothing.
@@ -116,35 +121,40 @@ impl Drop for Peers<'_> {
 
 /// Each rank reduces its `share` of all inputs and writes it to all outputs. So every byte is
 /// read once and written once, and only by one rank, which makes it safe in place.
-pub async fn all_reduce(
-    steps: &mut Steps<'_, '_>,
-    peers: &[Peer],
-    reducer: Reducer,
-    share: usize,
-) -> Result<(), Error> {
+pub async fn all_reduce(steps: &mut Steps<'_, '_>, peers: &[Peer], whole: Flow<'_>, share: usize) {
     let (end, own) = (steps.end, peers[steps.end.rank]);
-    let stores = Stores::for_output(own.output.len());
-    let mine = own.output.part(end.rank * share, share);
-    Span::with_scratch(|scratch| {
-        for at in (0..mine.len()).step_by(scratch.len()) {
-            let block = mine.part(at, scratch.len());
-            let same = |buffer: Span| buffer.part(end.rank * share + at, block.len());
-            let total = if stores == Stores::Cached { block } else { scratch.part(0, block.len()) };
-            total.reduce_from(reducer, end.size, |rank| same(peers[rank].input));
-            block.deliver(total, stores);
-            for peer in end.peers().filter(|&peer| peers[peer].writable) {
-                same(peers[peer].output).deliver(total, stores);
-            }
-        }
-    });
-    stores.fence();
+    let flow = Flow {
+        source_cut: Cut::Even(share),
+        target: own.output.part(end.rank * share, share),
+        longest: share,
+        mirrors: (peers, end.rank * share),
+        ..whole
+    };
+    if own.input.len() < HAND_OVER_BELOW && is_amd() && !end.pace.crowded {
+        flow.stage(steps).await;
+    } else {
+        flow.read_shared(steps, peers);
+    }
     if !peers.iter().all(|peer| peer.writable) {
         steps.barrier().await;
         for peer in end.peers().filter(|_| !own.writable) {
             let share_of = |buffer: Span| buffer.part(peer * share, share);
-            share_of(own.output).deliver(share_of(peers[peer].output), stores);
+            share_of(own.output).deliver(share_of(peers[peer].output), flow.stores);
         }
-        stores.fence();
+        flow.stores.fence();
     }
-    steps.close().await
+}
+
+/// Each rank writes its input to all outputs, so that no input leaves its owner's cache.
+pub fn all_gather(steps: &Steps<'_, '_>, peers: &[Peer]) {
+    const BLOCK: usize = 8 << 10;
+    let (rank, own) = (steps.end.rank, peers[steps.end.rank]);
+    let stores = Stores::for_output(own.output.len());
+    for at in (0..own.input.len()).step_by(BLOCK) {
+        let block = own.input.part(at, BLOCK);
+        for peer in peers {
+            peer.output.part(rank * own.input.len() + at, block.len()).deliver(block, stores);
+        }
+    }
+    stores.fence();
 }

@@ -20,9 +20,6 @@ use crate::host::signature::{Signature, mismatch};
 use crate::host::task::Task;
 use crate::host::wait::Goal;
 
-/// The most text that a refusal passes to the peers.
-const REFUSAL_BYTES: usize = 256;
-
 pub struct Steps<'t, 'a> {
     pub task: &'t Task<'a>,
     pub end: &'a Endpoint,
@@ -125,11 +122,11 @@ impl<'t, 'a> Steps<'t, 'a> {
 
     /// An opening that says why this rank goes no further. If all do so, they can carry on.
     pub async fn refuse(&mut self, error: &Error) {
-        let data = self.claim().await.data(8 + REFUSAL_BYTES);
-        let text =
-            &error.message().as_bytes()[..error.message().floor_char_boundary(REFUSAL_BYTES)];
-        data.write_word(0, text.len() as u64);
-        data.part(8, REFUSAL_BYTES).write(text);
+        self.claim().await;
+        let (note, text) = (self.end.segment.note(self.end.rank, self.next), error.message());
+        let len = text.floor_char_boundary(note.len() - 8);
+        note.write_word(0, len as u64);
+        note.part(8, len).write(&text.as_bytes()[..len]);
         self.post_signature(self.task.args.signature.refused().0);
     }
 
@@ -169,8 +166,8 @@ pub fn disagreement(task: &Task<'_>, step: u64) -> Option<Error> {
     let Some(&(rank, _)) = calls.iter().find(|call| call.1.is_refused()) else {
         return Some(error);
     };
-    let data = end.segment.outbox(rank as usize, step).data(8 + REFUSAL_BYTES);
-    let text = data.part(8, data.word(0) as usize).to_vec();
+    let note = end.segment.note(rank as usize, step);
+    let text = note.part(8, note.word(0) as usize).to_vec();
     let message = format!("{error} (on rank {rank}, {})", String::from_utf8_lossy(&text));
     Some(Error::naming(error.kind(), error.ranks().to_vec(), message))
 }

@@ -65,6 +65,7 @@ pub async fn all_to_all_v(
         reducer: None,
         longest,
         stores,
+        mirrors: (&[], 0),
     };
     flow.stage(steps).await;
     Ok(())

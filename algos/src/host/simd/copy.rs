@@ -72,6 +72,24 @@ pub unsafe fn streaming(to: *mut u8, from: *const u8, len: usize) {
     unsafe { copy_nonoverlapping(from, to, len) }
 }
 
+pub fn is_amd() -> bool {
+    // No other maker has this extension.
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Starts to fetch a cache line.
+#[inline]
+pub fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and any address will do.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
 #[inline]
 pub fn fence_streaming() {
     #[cfg(target_arch = "x86_64")]

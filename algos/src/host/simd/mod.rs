@@ -7,6 +7,7 @@ mod reduce;
 use std::mem::MaybeUninit;
 use std::ptr;
 
+pub use copy::is_amd;
 pub use reduce::Reducer;
 
 use super::MAX_RANKS;
@@ -79,6 +80,20 @@ impl Span {
     /// rank that reduces the same data gets the same bits. It may be one of the sources.
     #[inline]
     pub fn reduce_from(self, reducer: Reducer, count: usize, sources: impl Fn(usize) -> Self) {
+        self.reduce_with_copy(None, reducer, count, sources);
+    }
+
+    /// As [`reduce_from`](Self::reduce_from), and fills a second span in the same pass.
+    #[inline]
+    pub fn reduce_with_copy(
+        self,
+        copy: Option<Self>,
+        reducer: Reducer,
+        count: usize,
+        sources: impl Fn(usize) -> Self,
+    ) {
+        assert!(copy.is_none_or(|copy| copy.len >= self.len));
+        let outputs = (self.start, copy.map_or(ptr::null_mut(), Self::start));
         let mut starts = [MaybeUninit::<*const u8>::uninit(); MAX_RANKS];
         for (index, start) in starts[..count].iter_mut().enumerate() {
             let source = sources(index);
@@ -86,13 +101,19 @@ impl Span {
             start.write(source.start);
         }
         // SAFETY: the first `count` were written, and each is valid for this length.
-        unsafe { reducer.run(self.start, starts[..count].assume_init_ref(), self.len) }
+        unsafe { reducer.run(outputs, starts[..count].assume_init_ref(), self.len) }
     }
 
-    /// Lends a span of a block of scratch memory that fits the L1 cache.
+    /// Starts to fetch every line.
+    #[inline]
+    pub fn prefetch(self) {
+        (0..self.len).step_by(64).for_each(|at| copy::prefetch(self.start.wrapping_add(at)));
+    }
+
+    /// Lends a span of scratch memory, so small that the CPU overlaps filling and emptying it.
     pub fn with_scratch(work: impl FnOnce(Self)) {
         #[repr(align(64))]
-        struct Block(#[allow(dead_code, reason = "used through the span")] [u8; 4096]);
+        struct Block(#[allow(dead_code, reason = "used through the span")] [u8; 1024]);
         let mut block = MaybeUninit::<Block>::uninit();
         work(Self { start: block.as_mut_ptr().cast(), len: size_of::<Block>() });
     }
@@ -138,6 +159,13 @@ impl Stores {
     #[inline]
     pub fn for_output(bytes: usize) -> Self {
         if bytes >= Self::STREAM_FROM { Self::Streaming } else { Self::Cached }
+    }
+
+    /// For a slot that the reader never writes back. Between AMD's core complexes, fetching each
+    /// line back from the reader's cache is several times slower than going through memory.
+    #[inline]
+    pub fn for_one_way(bytes: usize) -> Self {
+        if bytes >= 4096 && copy::is_amd() { Self::Streaming } else { Self::Cached }
     }
 
     /// Orders the stores so far before a later flag. Cached ones already are.

@@ -2,6 +2,18 @@
 
 use crate::{BF16, F16};
 
+/// Iterators would make a debug build several times slower.
+macro_rules! each_lane {
+    ($lane:ident => $statement:expr) => {
+        let mut $lane = 0;
+        while $lane < LANES {
+            $statement;
+            $lane += 1;
+        }
+    };
+}
+pub(super) use each_lane;
+
 /// What a reduction accumulates in.
 pub trait Number: Copy {
     fn sum(self, other: Self) -> Self;
@@ -12,10 +24,24 @@ pub trait Number: Copy {
 }
 
 /// What a buffer holds.
-pub trait Stored: Copy {
+pub trait Stored: Copy + Default {
     type Wide: Number + Default;
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
+
+    #[inline(always)]
+    fn widen_all<const LANES: usize>(block: [Self; LANES]) -> [Self::Wide; LANES] {
+        let mut wide = [Self::Wide::default(); LANES];
+        each_lane!(lane => wide[lane] = block[lane].widen());
+        wide
+    }
+
+    #[inline(always)]
+    fn narrow_all<const LANES: usize>(wide: [Self::Wide; LANES]) -> [Self; LANES] {
+        let mut block = [Self::default(); LANES];
+        each_lane!(lane => block[lane] = Self::narrow(wide[lane]));
+        block
+    }
 }
 
 macro_rules! numbers {
@@ -105,6 +131,56 @@ impl Stored for F16 {
         let normal = (to_even >> 13).min(0x7c00);
         let number = if magnitude < REBIAS + (1 << 23) { subnormal } else { normal };
         Self::from_bits((sign | if wide.is_nan() { 0x7e00 } else { number }) as u16)
+    }
+}
+
+/// An `F16` that the CPU converts. Only kernels that require the F16C extension may use it.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct NativeF16(F16);
+
+#[cfg(target_arch = "x86_64")]
+impl Stored for NativeF16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self.0.widen()
+    }
+
+    #[inline(always)]
+    fn narrow(wide: f32) -> Self {
+        Self(F16::narrow(wide))
+    }
+
+    #[inline(always)]
+    fn widen_all<const LANES: usize>(block: [Self; LANES]) -> [f32; LANES] {
+        use std::arch::x86_64::*;
+        let mut wide = [0.0; LANES];
+        each_lane!(lane => if lane >= LANES / 8 * 8 {
+            wide[lane] = block[lane].widen();
+        } else if lane % 8 == 0 {
+            let (from, to) = (block[lane..].as_ptr().cast(), wide[lane..].as_mut_ptr());
+            // SAFETY: both have eight more lanes, and the CPU has the instructions.
+            unsafe { _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128(from))) };
+        });
+        wide
+    }
+
+    #[inline(always)]
+    fn narrow_all<const LANES: usize>(wide: [f32; LANES]) -> [Self; LANES] {
+        use std::arch::x86_64::*;
+        const TO_EVEN: i32 = _MM_FROUND_TO_NEAREST_INT;
+        let mut block = [Self::default(); LANES];
+        each_lane!(lane => if lane >= LANES / 8 * 8 {
+            block[lane] = Self::narrow(wide[lane]);
+        } else if lane % 8 == 0 {
+            let (from, to) = (wide[lane..].as_ptr(), block[lane..].as_mut_ptr().cast());
+            // SAFETY: both have eight more lanes, and the CPU has the instructions.
+            unsafe { _mm_storeu_si128(to, _mm256_cvtps_ph::<TO_EVEN>(_mm256_loadu_ps(from))) };
+        });
+        block
     }
 }
 

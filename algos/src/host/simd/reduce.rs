@@ -2,16 +2,22 @@
 
 use collscope_trace::{DType, ReduceOp};
 
-use super::number::{Number, Stored};
+#[cfg(target_arch = "x86_64")]
+use super::number::NativeF16;
+use super::number::{Number, Stored, each_lane};
 use crate::{BF16, F16};
 
-/// Takes the output, the sources, their length in bytes, and what to divide a sum by.
-type Kernel = unsafe fn(*mut u8, &[*const u8], usize, u8);
+/// Takes the outputs, the sources, their length in bytes, and what an average divides by.
+type Kernel = unsafe fn(Outputs, &[*const u8], usize, u8);
+
+/// Where the result goes, and where a copy of it does unless that is null.
+type Outputs = (*mut u8, *mut u8);
 
 const SUM: u8 = ReduceOp::Sum.code();
 const PROD: u8 = ReduceOp::Prod.code();
 const MAX: u8 = ReduceOp::Max.code();
 const MIN: u8 = ReduceOp::Min.code();
+const AVG: u8 = ReduceOp::Avg.code();
 
 /// The kernel for one type and reduction.
 #[derive(Clone, Copy)]
@@ -29,12 +35,8 @@ impl Reducer {
 
     #[inline]
     fn with(isa: Isa, dtype: DType, reduction: ReduceOp, ranks: usize) -> Option<Self> {
-        let (op, divisor) = match reduction {
-            ReduceOp::Avg => (SUM, ranks as u8),
-            _ => (reduction.code(), 1),
-        };
-        let kernel = KERNELS[isa as usize][dtype as usize]?.get(usize::from(op)).copied()?;
-        Some(Self { kernel, divisor })
+        let kernels = KERNELS[isa as usize][dtype as usize].as_ref()?;
+        Some(Self { kernel: *kernels.get(reduction as usize)?, divisor: ranks as u8 })
     }
 
     /// For a result that more will be added to: an average is still a sum.
@@ -44,11 +46,11 @@ impl Reducer {
 
     /// # Safety
     ///
-    /// All must be valid for `bytes`. A source may be the output, but not otherwise overlap it.
+    /// All must be valid for `bytes`. A source may be an output, but not otherwise overlap it.
     #[inline]
-    pub(super) unsafe fn run(self, output: *mut u8, sources: &[*const u8], bytes: usize) {
+    pub(super) unsafe fn run(self, outputs: Outputs, sources: &[*const u8], bytes: usize) {
         // SAFETY: the caller's promise, and the kernel was chosen for this CPU.
-        unsafe { (self.kernel)(output, sources, bytes, self.divisor) }
+        unsafe { (self.kernel)(outputs, sources, bytes, self.divisor) }
     }
 }
 
@@ -68,7 +70,7 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
             return Self::Avx512;
-        } else if is_x86_feature_detected!("avx2") {
+        } else if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             return Self::Avx2;
         }
         Self::Baseline
@@ -76,23 +78,23 @@ impl Isa {
 }
 
 /// For each dtype's code, a kernel for each reduction's code.
-type Table = [Option<[Kernel; 4]>; 64];
+type Table = [Option<[Kernel; 5]>; 64];
 
 macro_rules! table {
-    ($($feature:literal)?) => {{
+    ($half:ident $(, $feature:literal)?) => {{
         $(#[target_feature(enable = $feature)])?
         unsafe fn kernel<T: Stored, const OP: u8, const LANES: usize>(
-            output: *mut u8,
+            outputs: Outputs,
             sources: &[*const u8],
             bytes: usize,
             divisor: u8,
         ) {
             // SAFETY: the caller's promise.
-            unsafe { reduce::<T, OP, LANES>(output.cast(), sources, bytes / size_of::<T>(), divisor) }
+            unsafe { reduce::<T, OP, LANES>(outputs, sources, bytes / size_of::<T>(), divisor) }
         }
         // Lanes make a cache line, or for a half type the line of f32 that it widens to.
         table!(@fill I8 i8 64, U8 u8 64, I16 i16 32, I32 i32 16, U32 u32 16, I64 i64 8, U64 u64 8,
-            F16 F16 16, BF16 BF16 16, F32 f32 16, F64 f64 8)
+            F16 $half 16, BF16 BF16 16, F32 f32 16, F64 f64 8)
     }};
     (@fill $($dtype:ident $type:ident $lanes:literal),+) => {{
         let mut table: Table = [None; 64];
@@ -101,22 +103,23 @@ macro_rules! table {
             kernel::<$type, PROD, $lanes>,
             kernel::<$type, MAX, $lanes>,
             kernel::<$type, MIN, $lanes>,
+            kernel::<$type, AVG, $lanes>,
         ]);)+
         table
     }};
 }
 
 static KERNELS: &[Table] = &[
-    table!(),
+    table!(F16),
     #[cfg(target_arch = "x86_64")]
-    table!("avx2"),
+    table!(NativeF16, "avx2,f16c"),
     #[cfg(target_arch = "x86_64")]
-    table!("avx512bw,avx512vl"),
+    table!(NativeF16, "avx512bw,avx512vl"),
 ];
 
 #[inline(always)]
 unsafe fn reduce<T: Stored, const OP: u8, const LANES: usize>(
-    output: *mut T,
+    outputs: Outputs,
     sources: &[*const u8],
     count: usize,
     divisor: u8,
@@ -126,57 +129,55 @@ unsafe fn reduce<T: Stored, const OP: u8, const LANES: usize>(
     unsafe {
         match *sources {
             // With a fixed number of sources, their addresses stay in registers.
-            [a, b] => blocks::<T, OP, LANES>(output, &[a, b], 0, whole, divisor),
-            _ => blocks::<T, OP, LANES>(output, sources, 0, whole, divisor),
+            [a, b] => blocks::<T, OP, LANES>(outputs, &[a, b], 0, whole, divisor),
+            _ => blocks::<T, OP, LANES>(outputs, sources, 0, whole, divisor),
         }
-        blocks::<T, OP, 1>(output, sources, whole, count, divisor);
+        blocks::<T, OP, 1>(outputs, sources, whole, count, divisor);
     }
 }
 
 /// Reduces elements `at..end`. It reads all of a block before it writes any, for calls in place.
 #[inline(always)]
 unsafe fn blocks<T: Stored, const OP: u8, const LANES: usize>(
-    output: *mut T,
+    outputs: Outputs,
     sources: &[*const u8],
     mut at: usize,
     end: usize,
     divisor: u8,
 ) {
-    // Iterators would make a debug build several times slower.
-    macro_rules! each_lane {
-        ($lane:ident => $statement:expr) => {
-            let mut $lane = 0;
-            while $lane < LANES {
-                $statement;
-                $lane += 1;
-            }
-        };
-    }
     let [first, rest @ ..] = sources else { return };
     while at < end {
-        let mut total = [T::Wide::default(); LANES];
         // SAFETY: the block is within the count.
-        let mut block = unsafe { first.cast::<T>().add(at).cast::<[T; LANES]>().read_unaligned() };
-        each_lane!(lane => total[lane] = block[lane].widen());
+        let block = unsafe { first.cast::<T>().add(at).cast::<[T; LANES]>().read_unaligned() };
+        let mut total = T::widen_all(block);
         for source in rest {
             // SAFETY: as above.
-            block = unsafe { source.cast::<T>().add(at).cast::<[T; LANES]>().read_unaligned() };
-            each_lane!(lane => total[lane] = combine::<_, OP>(total[lane], block[lane].widen()));
+            let block = unsafe { source.cast::<T>().add(at).cast::<[T; LANES]>().read_unaligned() };
+            let block = T::widen_all(block);
+            each_lane!(lane => total[lane] = combine::<_, OP>(total[lane], block[lane]));
         }
-        if OP == SUM && divisor > 1 {
+        if OP == AVG {
             each_lane!(lane => total[lane] = total[lane].divided_by(divisor));
         }
-        each_lane!(lane => block[lane] = T::narrow(total[lane]));
+        let block = T::narrow_all(total);
         // SAFETY: as above.
-        unsafe { output.add(at).cast::<[T; LANES]>().write_unaligned(block) };
+        unsafe {
+            outputs.0.cast::<T>().add(at).cast::<[T; LANES]>().write_unaligned(block);
+            if !outputs.1.is_null() {
+                outputs.1.cast::<T>().add(at).cast::<[T; LANES]>().write_unaligned(block);
+            }
+        }
         at += LANES;
+        // The lanes are the vector. This keeps the compiler from also vectorizing across blocks,
+        // which it does with gathers and scatters.
+        std::hint::black_box(());
     }
 }
 
 #[inline(always)]
 fn combine<N: Number, const OP: u8>(a: N, b: N) -> N {
     match OP {
-        SUM => a.sum(b),
+        SUM | AVG => a.sum(b),
         PROD => a.prod(b),
         MAX => a.greatest(b),
         _ => a.least(b),
@@ -201,7 +202,7 @@ mod tests {
                 // SAFETY: all are long enough, and the CPU has the instructions.
                 unsafe {
                     Reducer::with(isa, dtype, op, ranks)?.run(
-                        output.as_mut_ptr(),
+                        (output.as_mut_ptr(), std::ptr::null_mut()),
                         &sources[..ranks],
                         216,
                     )
