@@ -4,6 +4,7 @@ mod arguments;
 mod collectives;
 mod failures;
 mod processes;
+mod records;
 mod reference;
 mod support;
 mod transfers;

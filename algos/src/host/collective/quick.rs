@@ -73,6 +73,9 @@ pub unsafe fn run(end: &Endpoint, request: &Request<'_>) -> Result<(), Error> {
         OpKind::AllReduce => Reducer::new(request.dtype, request.reduction, end.size),
         _ => None,
     };
+    if reducer.is_none() {
+        part(end.rank).copy_from(input);
+    }
     if !inline {
         op.end_phase(Phase::Data);
     }
@@ -98,7 +101,7 @@ pub unsafe fn run(end: &Endpoint, request: &Request<'_>) -> Result<(), Error> {
     }
     match reducer {
         Some(reducer) => output.reduce_from(reducer, end.size, from),
-        None => (0..end.size).for_each(|rank| part(rank).copy_from(from(rank))),
+        None => end.peers().for_each(|peer| part(peer).copy_from(from(peer))),
     }
     if !inline {
         segment.turn(step);
