@@ -4,9 +4,9 @@ use collscope_algos::ReduceOp::{Max, Sum};
 use collscope_algos::{Algo, Call, CallGroup, Comm, DType, InPlace, Label, OpKind, WorkResult};
 use collscope_config::Config;
 use collscope_profiler::Profiler;
+use collscope_trace::Phase;
 use collscope_trace::job::{Job, JobBuilder, OpState};
 use collscope_trace::record::{self, LoadOptions};
-use collscope_trace::Phase;
 
 use crate::support::{BRIEF, PATIENT, on_each};
 
@@ -38,7 +38,8 @@ fn a_record_has_the_calls_arguments_and_the_users_line() {
     });
     for rank in job.ranks() {
         let calls: Vec<_> = rank.ops.iter().map(|op| &*op.call).collect();
-        let shapes: Vec<_> = calls.iter().map(|c| (c.kind, c.count.unwrap(), c.dtype.unwrap())).collect();
+        let shapes: Vec<_> =
+            calls.iter().map(|c| (c.kind, c.count.unwrap(), c.dtype.unwrap())).collect();
         let expected = [
             (OpKind::AllReduce, 5, DType::I64),
             (OpKind::AllGather, 3, DType::U8),
@@ -46,7 +47,10 @@ fn a_record_has_the_calls_arguments_and_the_users_line() {
         ];
         assert_eq!(shapes, expected);
         assert_eq!((calls[0].reduction, calls[2].peer), (Some(Max), Some(1)));
-        assert_eq!((calls[1].algo.as_deref(), calls[1].tag.as_deref()), (Some("bruck"), Some("kv")));
+        assert_eq!(
+            (calls[1].algo.as_deref(), calls[1].tag.as_deref()),
+            (Some("bruck"), Some("kv"))
+        );
         for call in calls {
             let site = &call.stack.as_ref().unwrap()[0];
             assert!(*site.file == *file!() && (line..line + 12).contains(&site.line), "{site:?}");
@@ -76,7 +80,8 @@ fn every_algorithm_reports_its_phases() {
         let samples = &rank.members[0].samples;
         assert_eq!(samples.len(), 30);
         for sample in samples {
-            let (ctrl, data) = (sample.phase(Phase::Ctrl).unwrap(), sample.phase(Phase::Data).unwrap());
+            let (ctrl, data) =
+                (sample.phase(Phase::Ctrl).unwrap(), sample.phase(Phase::Data).unwrap());
             // Each time is rounded on its own.
             assert!(ctrl.total_ns + data.total_ns <= sample.total_ns() + 10, "{sample:?}");
         }
@@ -91,7 +96,8 @@ fn the_settings_choose_an_algorithm_unless_the_call_does() {
         comm.all_reduce(InPlace, &mut [1u8], Sum).unwrap();
         comm.run(Call::all_reduce(InPlace, &mut [1u8], Sum).algo(Algo::Direct)).unwrap();
     });
-    let algos: Vec<_> = job.ranks()[0].ops.iter().map(|op| op.call.algo.as_deref().unwrap()).collect();
+    let algos: Vec<_> =
+        job.ranks()[0].ops.iter().map(|op| op.call.algo.as_deref().unwrap()).collect();
     assert_eq!(algos, ["ring", "direct"]);
 }
 
@@ -144,16 +150,20 @@ fn a_timeout_names_the_absent_rank_although_the_watchdog_sees_it_too() {
 #[test]
 fn groups_and_splits_are_recorded_as_such() {
     let job = recorded(4, &[], |comm| {
-        let pair = comm.split("pair", Some(comm.rank() % 2), -i64::from(comm.rank())).unwrap().unwrap();
+        let pair =
+            comm.split("pair", Some(comm.rank() % 2), -i64::from(comm.rank())).unwrap().unwrap();
         let (peer, mut got) = (1 - pair.rank(), [0u8]);
         let group = CallGroup::new().with(&pair, Call::send(&[1u8], peer));
         group.with(&pair, Call::recv(&mut got, peer)).with(comm, Call::barrier()).run().unwrap();
     });
-    let mut pairs: Vec<_> = job.comms().iter().filter(|c| c.parent.is_some()).map(|c| c.ranks.clone()).collect();
+    let mut pairs: Vec<_> =
+        job.comms().iter().filter(|c| c.parent.is_some()).map(|c| c.ranks.clone()).collect();
     pairs.sort();
     assert_eq!(pairs, [[Some(2), Some(0)], [Some(3), Some(1)]]);
     for rank in job.ranks() {
         assert_eq!(rank.ops.len(), 3);
-        assert!(rank.ops.iter().all(|op| op.seq == 0 && op.group != 0 && op.group == rank.ops[0].group));
+        assert!(
+            rank.ops.iter().all(|op| op.seq == 0 && op.group != 0 && op.group == rank.ops[0].group)
+        );
     }
 }
