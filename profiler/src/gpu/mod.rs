@@ -1,4 +1,27 @@
-//! Times ops on a GPU.
+//! Timing of ops that run on a CUDA stream.
+//!
+//! A library wraps each launch in [`GpuTimer::begin`] and [`GpuOp::end`]. One thread for the whole
+//! process, started by the first timer, finishes the ops as the GPU does. It is not the watchdog's
+//! thread, so a driver call that never returns cannot keep a hang from being reported.
 
-/// Collects the ops that the GPU has finished.
-pub(crate) fn settle() {}
+mod clock;
+mod collector;
+mod device;
+#[doc(hidden)]
+pub mod driver;
+mod error;
+mod flights;
+mod inbox;
+mod log;
+mod measure;
+mod saved;
+mod timer;
+
+pub(crate) use collector::settle;
+pub use error::GpuError;
+pub use timer::{GpuOp, GpuTimer};
+#[doc(hidden)]
+pub use {
+    self::log::Report,
+    timer::{Launch, Progress},
+};

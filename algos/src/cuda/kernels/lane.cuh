@@ -157,11 +157,10 @@ DEVICE void leave(const Params& p, const Lane& lane) {
     Window& window = own_window(p);
     window.lane[blockIdx.x].ops++;
     window.lane[blockIdx.x].step = lane.step[0];
-    if (fetch_add(&window.lanes_done, 1) + 1 < gridDim.x) return;
+    if (fetch_add_acq_rel(&window.lanes_done, 1) + 1 < gridDim.x) return;
     window.lanes_done = 0;
-    bool succeeded = load_relaxed(&window.faults) == 0;
-    if (p.report.rings) log_close(p.report, succeeded);
-    if (succeeded) {
+    if (load_relaxed(&window.faults) == 0) {
+        if (p.report.rings) log_close(p.report);
         window.ops = lane.op;
         if (p.ticket != 0) store_release(&p.status->finished, p.ticket);
         return;

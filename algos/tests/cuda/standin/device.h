@@ -39,7 +39,8 @@ inline void store_relaxed(u32* to, u32 value) { __atomic_store_n(checked(to), va
 inline void store_relaxed(u64* to, u64 value) { __atomic_store_n(checked(to), value, __ATOMIC_RELAXED); }
 inline void store_release(u64* to, u64 value) { __atomic_store_n(checked(to), value, __ATOMIC_RELEASE); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline u64 fetch_add(u64* at, u64 amount) { return __atomic_fetch_add(checked(at), amount, __ATOMIC_ACQ_REL); }
+inline u64 fetch_add(u64* at, u64 amount) { return __atomic_fetch_add(checked(at), amount, __ATOMIC_RELAXED); }
+inline u64 fetch_add_acq_rel(u64* at, u64 amount) { return __atomic_fetch_add(checked(at), amount, __ATOMIC_ACQ_REL); }
 inline Pack load_pack(u64 address) { return *element<Pack>(address); }
 inline void store_pack(u64 address, const Pack& pack) { *element<Pack>(address) = pack; }
 inline u64 gpu_clock_ns() { return standin::gpu_now(); }

@@ -250,6 +250,7 @@ EXPORT int cuGraphLaunch(Graph* executable, void* handle) {
     return OK;
 }
 
+EXPORT int cuGraphUpload(Graph*, void*) { return OK; }
 EXPORT int cuGraphExecDestroy(Graph* executable) { return delete executable, OK; }
 EXPORT int cuGraphDestroy(Graph* graph) { return delete graph, OK; }
 

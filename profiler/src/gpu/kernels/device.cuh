@@ -46,8 +46,10 @@ DEVICE void store_release(u64* to, u64 value) {
 // Also orders a store before a later load, which release and acquire do not.
 DEVICE void fence_system() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
-// Returns the old value. Releases and acquires among the blocks of one GPU.
-DEVICE u64 fetch_add(u64* at, u64 amount) {
+// Both return the old value, and are atomic among the blocks of one GPU.
+DEVICE u64 fetch_add(u64* at, u64 amount) { return atomicAdd(at, amount); }
+
+DEVICE u64 fetch_add_acq_rel(u64* at, u64 amount) {
     u64 old;
     asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
                  : "=l"(old) : "l"(at), "l"(amount) : "memory");

@@ -10,7 +10,7 @@ constexpr u64 LOG_STAMP_ENTRIES = 1 << 12;
 constexpr u32 LOG_SITE_BITS = 20;
 constexpr u32 LOG_TIME_BITS = 48;
 
-enum Stamp { START, CTRL_START, CTRL_END, DATA_START, DATA_END, END, FAILED, STAMP_WORDS = 8 };
+enum Stamp { START, CTRL_START, CTRL_END, DATA_START, DATA_END, END, STAMP_WORDS = 8 };
 
 // In host memory.
 struct LogRings {
@@ -45,8 +45,8 @@ DEVICE u64 log_open(const Report& report) {
     return entry;
 }
 
-// One thread calls this last, ordered after the launch's other stamps.
-DEVICE void log_close(const Report& report, bool succeeded) {
+// One thread calls this last, ordered after the launch's other stamps, unless the op has failed.
+DEVICE void log_close(const Report& report) {
     u64 entry = *report.entry;
-    store_release(&report.rings->stamps[entry % LOG_STAMP_ENTRIES][succeeded ? END : FAILED], stamp_word(entry));
+    store_release(&report.rings->stamps[entry % LOG_STAMP_ENTRIES][END], stamp_word(entry));
 }

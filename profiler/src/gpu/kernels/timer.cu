@@ -3,7 +3,7 @@
 
 extern "C" __global__ void collscope_op_begin(const __grid_constant__ Report report) { log_open(report); }
 
-extern "C" __global__ void collscope_op_end(const __grid_constant__ Report report) { log_close(report, true); }
+extern "C" __global__ void collscope_op_end(const __grid_constant__ Report report) { log_close(report); }
 
 extern "C" __global__ void collscope_read_clock(u64* to) { store_relaxed(to, gpu_clock_ns()); }
 
