@@ -40,6 +40,8 @@ pub(crate) fn read(path: &Path) -> io::Result<String> {
 /// The file's items, in the order of their lines.
 pub(crate) fn parse(path: &Path, mut text: String) -> Result<Vec<Item>, ConfigError> {
     if DeTable::parse(&text).is_err() {
+        // Text that is pasted from a web page has no-break spaces.
+        text = text.replace('\u{a0}', " ");
         text =
             text.lines().map(|line| quoted(line).unwrap_or_else(|| line.into()) + "\n").collect();
     }

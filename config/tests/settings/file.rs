@@ -25,7 +25,8 @@ fn every_editors_encoding_reads_the_same() {
 
 #[test]
 fn simple_values_need_no_quotes() {
-    let file = "timeout = 30s # half a minute\nenable = False\nmax_record_size=64M\ndir = /a/b\n";
+    let file =
+        "timeout = 30s # half a minute\nenable\u{a0}= False\nmax_record_size=64M\ndir = /a/b\n";
     let config = load(file, &[]).unwrap();
     assert_eq!((config.timeout.as_secs(), config.enable), (30, false));
     assert_eq!((config.max_record_size, config.dir), (64 << 20, Some("/a/b".into())));
