@@ -2,8 +2,8 @@
 """Compare `collscope bench` on the host backend with Open MPI and MPICH.
 
 Two ranks, f32, every input cache line rewritten before each call, the profiler on at weight 100
-with its record file. The programs take turns, since a machine's speed drifts, and each time is the
-median over the rounds. A ratio is the faster MPI's time over ours.
+with its record file. The programs take turns, since a machine's speed drifts. A ratio is the median,
+over the rounds, of an MPI's time over ours in that round, for the MPI that makes it smaller.
 
 Needs `cargo build --release` and Debian's openmpi-bin, libopenmpi-dev, mpich and libmpich-dev.
 """
@@ -16,7 +16,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -51,12 +50,14 @@ CASES = [
 PEERS = {
     "Open MPI": (
         "mpicc.openmpi",
-        "mpirun.openmpi --allow-run-as-root -np 2 --bind-to core --use-hwthread-cpus"
-        " --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo",
+        (
+            "mpirun.openmpi --allow-run-as-root -np 2 --bind-to core"
+            " --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
+        ),
     ),
     "MPICH": (
         "mpicc.mpich",
-        "mpirun.mpich -launcher fork -hosts 127.0.0.1 -iface lo -np 2 -bind-to hwthread",
+        "mpirun.mpich -launcher fork -hosts 127.0.0.1 -iface lo -np 2 -bind-to core",
     ),
 }
 
@@ -84,7 +85,7 @@ def time_collscope(binary: Path, case: Case, largest: int) -> Times:
     with tempfile.TemporaryDirectory() as out:
         command = [str(binary), "bench", "--op", case.op, "--buffers", case.buffers, "--ranks", "2"]
         command += ["-b", "8", "-e", str(largest), "-f", "8", "--rewrite-input"]
-        command += ["--out", out, "--json"]
+        command += ["--no-in-place", "--out", out, "--json"]
         rows = json.loads(run(command, {"COLLSCOPE_SAMPLING_WEIGHT": "100"}))["rows"]
     return {(row["op"], row["bytes"]): row["time_us"] for row in rows}
 
@@ -103,30 +104,27 @@ def build_peers(folder: Path, largest: int) -> dict[str, Callable[[], Times]]:
     return peers
 
 
-def measure(programs: dict[str, Callable[[], Times]], rounds: int) -> dict[str, Times]:
-    taken: dict[str, dict[tuple[str, int], list[float]]] = {n: defaultdict(list) for n in programs}
+def measure(programs: dict[str, Callable[[], Times]], rounds: int) -> list[dict[str, Times]]:
+    """Each round's times, by program."""
     names = list(programs)
+    taken = []
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
         first = number % len(names)
-        for name in names[first:] + names[:first]:
-            for key, us in programs[name]().items():
-                taken[name][key].append(us)
-    return {
-        name: {key: statistics.median(values) for key, values in times.items()}
-        for name, times in taken.items()
-    }
+        taken.append({name: programs[name]() for name in names[first:] + names[:first]})
+    return taken
 
 
-def report(case: Case, times: dict[str, Times], sizes: list[int]) -> bool:
+def report(case: Case, rounds: list[dict[str, Times]], sizes: list[int]) -> bool:
     """Prints the case's table, and returns whether it met its targets."""
-    print(f"\n{case.op}, {case.buffers} buffers (us)")
+    print(f"\n{case.op}, {case.buffers} buffers (median us)")
     print("".join(f"{title:>12}" for title in ["bytes", *PEERS, "collscope", "ratio"]))
     ratios = []
     for size in sizes:
-        *theirs, ours = (times[name][case.op, size] for name in [*PEERS, case.name])
-        ratios.append(min(theirs) / ours)
-        cells = "".join(f"{us:12.3f}" for us in [*theirs, ours])
+        *peers, ours = ([r[name][case.op, size] for r in rounds] for name in [*PEERS, case.name])
+        paired = ([a / b for a, b in zip(theirs, ours, strict=True)] for theirs in peers)
+        ratios.append(min(map(statistics.median, paired)))
+        cells = "".join(f"{statistics.median(us):12.3f}" for us in [*peers, ours])
         print(f"{size:12}{cells}{ratios[-1]:11.2f}x")
     checks = [
         ("geometric mean", statistics.geometric_mean(ratios), case.target),
@@ -142,7 +140,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--collscope", type=Path, default=HERE.parent / "target/release/collscope")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
     parser.add_argument("--max-bytes", type=int, default=SIZES[-1], help="a shorter sweep")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
