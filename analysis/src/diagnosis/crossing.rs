@@ -20,7 +20,8 @@ pub(super) enum Crossing {
     Risky(Finding),
 }
 
-pub(super) fn find(recorded: &Scene) -> Option<Crossing> {
+/// `hung` says that some ranks are known to have stopped short of the others.
+pub(super) fn find(recorded: &Scene, hung: bool) -> Option<Crossing> {
     let index = recorded.index;
     let last = |rank: usize| index.rank(rank).ops.last();
     let unreported = |&rank: &usize| last(rank).is_some_and(|op| is_unreported(op.state));
@@ -44,7 +45,7 @@ pub(super) fn find(recorded: &Scene) -> Option<Crossing> {
     // An order that works is there from the job's first step; a deadly one is near its end.
     let stopped_there = places().all(|(rank, op)| {
         let ops = &index.rank(rank).ops;
-        ops.len() - op <= op.clamp(LEAST_RUN_AHEAD, RUN_AHEAD)
+        ops.len() - op <= if hung { RUN_AHEAD } else { op.clamp(LEAST_RUN_AHEAD, RUN_AHEAD) }
             && !ops[op].state.is_complete()
             && recorded.is_overdue(rank, last(rank))
     });

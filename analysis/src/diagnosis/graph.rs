@@ -1,4 +1,4 @@
-//! Who waits for whom: ranks wait in meetings, and a meeting waits for the ranks that are not in it.
+//! Who waits for whom: ranks wait in meetings, and a meeting waits for the ranks not in it.
 
 use collscope_trace::job::{Liveness, OpRecord};
 use rustc_hash::FxHashMap;

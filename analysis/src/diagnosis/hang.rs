@@ -194,7 +194,7 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
             && (shifted || alone || absent.iter().all(were_done))
     }
 
-    /// The meetings that some ranks finished, with the ranks that are still in them on this evidence.
+    /// The meetings that some ranks finished, with those still in them on this evidence.
     pub fn stalls(&self, evidence: Stall) -> impl Iterator<Item = (usize, Vec<usize>)> {
         self.graph.stuck().filter_map(move |(id, meeting)| {
             let passed = !meeting.finished.is_empty() && meeting.blockers.is_empty();

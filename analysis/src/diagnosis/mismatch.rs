@@ -1,88 +1,21 @@
 //! Ranks that made different calls at one position.
 
 use std::cmp::Reverse;
-use std::hash::BuildHasher;
 
-use collscope_trace::job::{Call, History, OpRecord, OpState, Source};
-use collscope_trace::{DType, OpKind, ReduceOp, WorkResult};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use collscope_trace::OpKind;
+use collscope_trace::job::{Call, History, OpRecord};
+use rustc_hash::FxHashMap;
 
+use super::exchange::{balance, place_of, uneven_exchange};
 use super::index::{Index, Seat, is_unreported};
-use super::scene::{Scene, View};
+use super::scene::Scene;
 use super::shift::Shift;
+use super::terms::Terms;
 use super::verdict::{Finding, Verdict, sorted};
 use super::words;
 
 /// How many mismatches are examined for a skipped or an extra call; the rest are not shown.
 const EXPLAINED: usize = 8;
-
-/// What all ranks of an op must agree on. `None` agrees with anything.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) struct Terms {
-    kind: Option<OpKind>,
-    name: Option<u64>,
-    count: Option<u64>,
-    dtype: Option<DType>,
-    reduction: Option<ReduceOp>,
-    root: Option<u32>,
-}
-
-impl Terms {
-    pub fn of(call: &Call) -> Self {
-        use OpKind::{AllToAll, AllToAllV, Barrier, Gather, Other, Recv, Scatter, Send};
-        let kind = call.kind;
-        let uneven = matches!(kind, AllToAllV | Gather | Scatter | Barrier | Other);
-        let name = call.name.as_ref().filter(|_| kind == Other);
-        Self {
-            kind: match kind {
-                AllToAllV => Some(AllToAll),
-                Recv => Some(Send),
-                Other if name.is_none() => None,
-                kind => Some(kind),
-            },
-            name: name.map(|name| FxBuildHasher.hash_one(name)),
-            count: call.count.filter(|_| !uneven && (kind.is_p2p() || call.recv_count.is_none())),
-            dtype: call.dtype.filter(|_| !matches!(kind, Barrier | Other)),
-            reduction: call.reduction.filter(|_| kind.reduces()),
-            root: call.peer.filter(|_| kind.has_root()),
-        }
-    }
-
-    /// The same, with the size of a gather or scatter where that is known to be one for all ranks:
-    /// in NCCL's calls, in calls that are to be made on a `Comm`, and in those that one refused.
-    fn in_context(scene: &Scene, rank: usize, op: &OpRecord) -> Self {
-        let terms = Self::of(&op.call);
-        let even = matches!(op.call.kind, OpKind::Gather | OpKind::Scatter)
-            && match scene.index.rank(rank).source {
-                Source::NcclLog | Source::RcclLog => true,
-                Source::Collscope | Source::CallLog => {
-                    scene.view == View::Rehearsed
-                        || op.state == OpState::Ended(WorkResult::CommError)
-                }
-                _ => false,
-            };
-        if even { Self { count: op.call.count, ..terms } } else { terms }
-    }
-
-    /// What both say together, or the first thing that they disagree on.
-    fn merge(self, other: Self) -> Result<Self, &'static str> {
-        fn one<T: PartialEq>(
-            a: Option<T>,
-            b: Option<T>,
-            what: &'static str,
-        ) -> Result<Option<T>, &'static str> {
-            if a.is_some() && b.is_some() && a != b { Err(what) } else { Ok(a.or(b)) }
-        }
-        Ok(Self {
-            kind: one(self.kind, other.kind, "op")?,
-            name: one(self.name, other.name, "op")?,
-            dtype: one(self.dtype, other.dtype, "dtype")?,
-            count: one(self.count, other.count, "size")?,
-            reduction: one(self.reduction, other.reduction, "reduction")?,
-            root: one(self.root, other.root, "root")?,
-        })
-    }
-}
 
 /// The first disagreement in one lane.
 pub(super) struct Mismatch {
@@ -234,32 +167,8 @@ fn first_in_collectives(scene: &Scene, lane: usize) -> Option<u64> {
     unbalanced.map(|(&position, _)| position).chain(first).min()
 }
 
-fn place_of(seat: &Seat) -> Option<u32> {
-    seat.member?.comm_rank
-}
-
-/// What a call sends to a place and receives from it.
-fn exchange(call: &Call, place: u32) -> (u64, u64) {
-    let at = |counts: &[u64]| counts.get(place as usize).copied().unwrap_or(0);
-    call.peer_counts.as_ref().map_or((0, 0), |counts| (at(&counts.send), at(&counts.recv)))
-}
-
-/// A sum that is 0 over all ranks when every pair agrees, so that no op costs ranks squared.
-fn balance(call: &Call, own: u32, places: &[u32]) -> u64 {
-    // SplitMix64's finaliser: with a linear hash, errors around a cycle of ranks would cancel.
-    let weight = |from: u32, to: u32| {
-        let x = (u64::from(from) << 32 | u64::from(to)).wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb) | 1
-    };
-    places.iter().fold(0u64, |sum, &peer| {
-        let (sent, received) = exchange(call, peer);
-        let sum = sum.wrapping_add(sent.wrapping_mul(weight(own, peer)));
-        sum.wrapping_sub(received.wrapping_mul(weight(peer, own)))
-    })
-}
-
-type Vote<'s, 'a> = (&'s Seat<'a>, &'a OpRecord);
+/// One rank's op at the position in question.
+pub(super) type Vote<'s, 'a> = (&'s Seat<'a>, &'a OpRecord);
 
 fn describe(scene: &Scene, lane: usize, position: u64, explain: bool) -> Option<Mismatch> {
     let index = scene.index;
@@ -334,51 +243,4 @@ fn sides<'s, 'a>(scene: &Scene, votes: &[Vote<'s, 'a>]) -> Vec<(Terms, Vec<Vote<
     }
     sides.sort_by_key(by_size);
     sides
-}
-
-/// An all-to-all in which what is sent is not what is expected.
-fn uneven_exchange(index: &Index, votes: &[Vote], place: &str) -> Finding {
-    let detailed = votes.iter().filter(|vote| vote.1.call.peer_counts.is_some());
-    let detailed: Vec<_> = detailed
-        .filter_map(|(seat, op)| Some((index.rank(seat.rank).rank, place_of(seat)?, &*op.call)))
-        .collect();
-    let mut details = Vec::new();
-    let mut pairs = Vec::new();
-    for &(from, from_place, sender) in &detailed {
-        for &(to, to_place, receiver) in &detailed {
-            let (sent, expected) = (exchange(sender, to_place).0, exchange(receiver, from_place).1);
-            if sent != expected {
-                pairs.push([from.min(to), from.max(to)]);
-                details.extend((pairs.len() <= EXPLAINED).then(|| {
-                    format!(
-                        "rank {from} sends {sent} elements to rank {to}, which expects {expected}"
-                    )
-                }));
-            }
-        }
-    }
-    let pairs = sorted(pairs);
-    let Some(first) = pairs.first() else {
-        let total = |of: fn(&Call) -> Option<u64>| -> u128 {
-            votes.iter().filter_map(|vote| of(&vote.1.call)).map(u128::from).sum()
-        };
-        let (sent, expected) = (total(|call| call.count), total(|call| call.recv_count));
-        let summary =
-            format!("alltoall {place} sends {sent} elements in all, but expects {expected}");
-        let why = "the records have no sizes per peer, so they cannot say which pair disagrees";
-        return Finding::new(Verdict::Mismatch, summary).with([why.to_owned()]);
-    };
-    let common =
-        sorted(first.iter().copied().filter(|rank| pairs.iter().all(|p| p.contains(rank))));
-    let finding = if let [rank] = common[..] {
-        let summary =
-            format!("rank {rank} differs from its peers in the sizes of alltoall {place}");
-        Finding::new(Verdict::Mismatch, summary).blaming([rank])
-    } else {
-        let all = sorted(pairs.iter().flatten().copied());
-        let summary = format!("{} disagree on the sizes of alltoall {place}", words::ranks(&all));
-        details.push(NO_MAJORITY.to_owned());
-        Finding::new(Verdict::Mismatch, summary).suspecting(all)
-    };
-    finding.with(details)
 }

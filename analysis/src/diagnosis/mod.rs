@@ -6,16 +6,19 @@
 //! |---|---|
 //! | `index` | Which ops of different ranks belong together? |
 //! | `scene`, `clocks`, `reach` | Where does each rank wait, and is its record current? |
-//! | `mismatch`, `shift` | Do the ranks agree on their calls? |
-//! | `graph`, `doubt`, `hang`, `cycle`, `crossing` | Who waits for whom, and which roots do the records prove? |
-//! | `residue` | If none, what else explains the hang? |
+//! | `mismatch`, `terms`, `exchange`, `shift` | Do the ranks agree on their calls? |
+//! | `graph`, `doubt` | Who waits for whom? |
+//! | `hang`, `cycle`, `crossing` | Which roots and cycles do the records prove? |
+//! | `residue`, `all_stuck` | If none, what else explains the hang? |
 //! | `lateness`, `straggler` | If all finished, who was late? |
 //! | `remarks` | If nobody, is that health or a lack of evidence? |
 
+mod all_stuck;
 mod clocks;
 mod crossing;
 mod cycle;
 mod doubt;
+mod exchange;
 mod graph;
 mod hang;
 mod index;
@@ -28,6 +31,7 @@ mod scene;
 mod shift;
 mod straggler;
 mod tell;
+mod terms;
 mod verdict;
 mod words;
 
@@ -67,11 +71,12 @@ fn conclude(hang: &Hang) -> Diagnosis {
         causes = hang.residue();
         hang.add_chain(&mut causes);
     } else if !mismatched {
-        // A dump that is a moment too early looks the same, so beside a proven cause it is no charge.
+        // A dump that is a moment too early looks the same, so beside a proof it is no charge.
         notes.extend(hang.untimed_stall());
     }
     let mut stuck = if causes.is_empty() { Vec::new() } else { hang.stuck_ops() };
-    match (!mismatched && scene.trouble.is_none()).then(|| crossing::find(scene)).flatten() {
+    let crossing = || crossing::find(scene, causes.first().is_some_and(Finding::is_fault));
+    match (!mismatched && scene.trouble.is_none()).then(crossing).flatten() {
         Some(Crossing::Deadly(cycles, ops)) => (causes, stuck) = (cycles, ops),
         Some(Crossing::Risky(remark)) => notes.push(remark),
         None => {}
@@ -79,7 +84,7 @@ fn conclude(hang: &Hang) -> Diagnosis {
     let hung = causes.first().is_some_and(Finding::is_fault);
     match (!hung && scene.trouble.is_none()).then(|| straggler::find(scene.index)).flatten() {
         Some(late) if late.is_fault() => {
-            drop(notes.splice(..0, std::mem::replace(&mut causes, vec![late])))
+            notes.splice(..0, std::mem::replace(&mut causes, vec![late]));
         }
         remark => notes.extend(remark),
     }
@@ -95,8 +100,8 @@ fn conclude(hang: &Hang) -> Diagnosis {
 /// of their completion. `Healthy` means that they would run.
 ///
 /// Each rank makes one call at a time, or one batch of neighbouring ops with the same group, and a
-/// send waits for its receive. Where a record is a window, or was taken before its peers', the calls
-/// beyond its edges are taken to agree.
+/// send waits for its receive. Where a record is a window, or was taken before its peers', the
+/// calls beyond its edges are taken to agree.
 pub fn check_calls(job: &Job) -> Diagnosis {
     let index = Index::new(job);
     let scene = Scene::new(&index, View::Rehearsed);

@@ -29,12 +29,12 @@ impl<'a> Hang<'_, '_, 'a> {
     }
 
     /// The stuck meetings that wait for no rank that is itself seen to wait.
-    fn ends(&self) -> impl Iterator<Item = (usize, &Meeting<'a>)> + Clone {
+    pub fn ends(&self) -> impl Iterator<Item = (usize, &Meeting<'a>)> + Clone {
         let waits = |&rank: &usize| self.graph.roles[rank] == Role::Waiting;
         self.graph.stuck().filter(move |(_, meeting)| !meeting.blockers.iter().any(waits))
     }
 
-    fn began_with_an_error(&self) -> bool {
+    pub fn began_with_an_error(&self) -> bool {
         self.scene.trouble.is_some_and(|trouble| !trouble.is_timeout)
     }
 
@@ -180,90 +180,6 @@ impl<'a> Hang<'_, '_, 'a> {
             left.retain(named);
         }
         self.missing(&left)
-    }
-
-    /// Whether every rank is known to have entered a meeting, and none to have finished it.
-    fn is_full(&self, meeting: &Meeting) -> bool {
-        let index = self.scene.index;
-        let gave_up = |&rank: &usize| self.graph.roles[rank] == Role::Late;
-        let seats = index.seats_of(meeting.lane).len();
-        let whole = index.lanes[meeting.lane].is_transfer
-            || index
-                .comm_of(meeting.lane)
-                .size
-                .map_or(seats == index.job.ranks().len(), |n| n as usize <= seats);
-        let alone = seats < 2 && index.comm_of(meeting.lane).size != Some(1);
-        meeting.overdue
-            && !meeting.is_deduced()
-            && meeting.blockers.iter().all(gave_up)
-            && meeting.unknown.is_empty()
-            && meeting.finished.is_empty()
-            && whole
-            && !alone
-            && !self.has_strangers(meeting)
-    }
-
-    /// Full meetings whose ranks wait for nothing older, which explains any rank without a record.
-    fn stuck_on_their_own(&self) -> Vec<Finding> {
-        let own = self.ends().filter(|&(id, meeting)| {
-            self.is_full(meeting)
-                && self.scene.index.lanes[meeting.lane].exact
-                && meeting.waiters().all(|rank| self.graph.waits[rank].first() == Some(&id))
-        });
-        // An error spreads to ops that have nothing to do with its cause.
-        let blocked = self.ends().any(|(_, meeting)| !self.is_full(meeting));
-        let own = own.filter(|_| !(self.began_with_an_error() && blocked));
-        own.filter(|_| !self.moving).map(|(_, meeting)| self.all_stuck(meeting)).collect()
-    }
-
-    fn stuck_at_all(&self) -> Vec<Finding> {
-        let full = self.ends().filter(|(_, meeting)| self.is_full(meeting));
-        full.filter(|_| !self.moving).map(|(_, meeting)| self.all_stuck(meeting)).collect()
-    }
-
-    fn all_stuck(&self, meeting: &Meeting) -> Finding {
-        let (scene, index) = (self.scene, self.scene.index);
-        let ops = || meeting.inside.iter().filter_map(|&(rank, op)| Some((rank, op?)));
-        let those = |is: fn(OpState) -> bool| {
-            let ranks = index.globals(ops().filter(|(_, op)| is(op.state)).map(|(rank, _)| rank));
-            Some(ranks).filter(|ranks| !ranks.is_empty() && ranks.len() < meeting.inside.len())
-        };
-        let waits: Vec<(u32, u32)> = ops()
-            .filter_map(|(rank, op)| {
-                Some((index.rank(rank).rank, tell::waits_on(scene, meeting, op)?))
-            })
-            .collect();
-        let waited_on = sorted(waits.iter().map(|wait| wait.1));
-        let mut chain_ends = waited_on.clone();
-        chain_ends.retain(|peer| waits.binary_search_by_key(peer, |wait| wait.0).is_err());
-        let some_started =
-            ops().any(|(_, op)| op.state == OpState::Started || op.started.is_some());
-        let unstarted =
-            ops().filter(|(_, op)| op.state == OpState::Pending && op.started.is_none());
-        let unstarted = index.globals(unstarted.filter(|_| some_started).map(|(rank, _)| rank));
-        let clues = [
-            (those(|state| state == OpState::Ended(WorkResult::CommError)), "reported an error"),
-            (Some(unstarted), "never started it"),
-            (Some(chain_ends), "kept others waiting while waiting on nobody"),
-            (
-                Some(waited_on).filter(|peers| 2 * peers.len() <= meeting.inside.len()),
-                "kept most waiting",
-            ),
-        ];
-        let clue = clues
-            .into_iter()
-            .find_map(|(ranks, why)| Some((ranks.filter(|r| !r.is_empty())?, why)));
-
-        let failed = ops().any(|(_, op)| has_failed(op.state) && !timed_out(op));
-        let end = if failed { "it failed" } else { "none finished" };
-        let summary = format!("all ranks entered {}, and {end}", tell::op(scene, meeting));
-        let cause = "the fault is inside the library or the network, not in the calls".to_owned();
-        let finding = Finding::new(Verdict::AllStuck, summary)
-            .with(tell::attendance(scene, meeting, &[]))
-            .with(tell::progress(scene, meeting))
-            .with(clue.iter().map(|(ranks, why)| format!("{} {why}", words::ranks(ranks))))
-            .with([cause]);
-        tell::about(scene, meeting, finding.suspecting(clue.into_iter().flat_map(|clue| clue.0)))
     }
 
     /// The ranks in a meeting of which the records do not show where they were.

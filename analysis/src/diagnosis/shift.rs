@@ -6,7 +6,7 @@ use collscope_trace::job::{Call, OpRecord};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::index::{Index, Seat};
-use super::mismatch::Terms;
+use super::terms::Terms;
 use super::words;
 
 /// The longest run of skipped or extra calls that is looked for.

@@ -3,11 +3,13 @@
 //! Some pairs of causes leave identical records, so that no analysis could be right on both. The
 //! simulator makes only the first of each pair:
 //!
-//! - A rank that died without a record, or a lost file. So a file is lost, or a dump is early, only
-//!   beside a cause that leaves its own evidence.
-//! - A rank that stopped, or a dump without a time that was taken an op too soon. So an early dump
-//!   lacks several ops that another record shows as finished, and of a moving job half the dumps do.
+//! - A rank that died without a record, or a lost file. So a file is lost only beside a cause that
+//!   leaves its own evidence.
+//! - A rank that stopped, or a dump without a time that was taken a little too soon. So an early
+//!   dump lacks several ops that another shows as finished, and of a moving job half the dumps do.
 //! - A host that stopped, or a device that did, in a log without completions.
+//! - A rank that stalled in an op, or whose peer got through a broadcast in its place. So calls
+//!   that disagree hang even where one of them need not wait.
 
 mod judge;
 mod program;
@@ -136,7 +138,8 @@ impl Case {
             if let Some(last) = ended.last() {
                 self.observer.early.insert(rank, rng.random_range(1..=last + 5 * MS));
             }
-            if !timed && !(stands(self) && self.is_lapped(rank)) {
+            let harmless = timed || (stands(self) && self.is_lapped(rank));
+            if !harmless {
                 self.observer.early.clear();
             }
         }
@@ -158,8 +161,8 @@ impl Case {
     fn describe(&self, seed: u64, diagnosis: &Diagnosis) -> String {
         let Observer { style, ending, ring, lost, early, in_flight, .. } = &self.observer;
         format!(
-            "seed {seed}: {:?} on {:?} of {}, depth {}, {style:?} {ending:?}, ring {ring}, lost {lost:?}, \
-             early {:?}, in flight {in_flight}\n{diagnosis}",
+            "seed {seed}: {:?} on {:?} of {}, depth {}, {style:?} {ending:?}, \
+             ring {ring}, lost {lost:?}, early {:?}, in flight {in_flight}\n{diagnosis}",
             self.fault,
             self.faulty,
             self.program.steps.len(),

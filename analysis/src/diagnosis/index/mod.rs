@@ -5,13 +5,16 @@
 //! and a *position* numbers the lane's ops alike on all its seats. Ranks are known here by their
 //! index in [`Job::ranks`].
 
+mod seat;
+mod transfers;
+
 use std::ops::Range;
 
-use collscope_trace::job::{
-    Call, Comm, CommId, History, MAX_RANKS, Member, OpRecord, OpState, Rank,
-};
+use collscope_trace::job::{Call, Comm, CommId, History, MAX_RANKS, OpRecord, OpState, Rank};
 use collscope_trace::{Job, OpKind, WorkResult};
 use rustc_hash::FxHashMap;
+
+pub(super) use seat::Seat;
 
 use super::verdict::sorted;
 
@@ -29,93 +32,6 @@ pub(super) struct Lane {
     pub exact: bool,
     /// Its transfers show as pending for ever while the ranks go on, so their state says nothing.
     pub mute: bool,
-}
-
-/// One rank's part in a lane.
-pub(super) struct Seat<'a> {
-    pub lane: usize,
-    pub rank: usize,
-    /// `None` when the rank belongs to the communicator but its record does not mention it.
-    pub member: Option<&'a Member>,
-    pub history: History,
-    records: &'a [OpRecord],
-    /// Indices into the rank's ops, by rising position.
-    pub ops: Vec<u32>,
-    shift: u64,
-    /// The rank has issued all positions below this.
-    pub issued: u64,
-    /// It has issued no more than that.
-    pub counted: bool,
-    /// One past the highest position known to have completed.
-    pub completed: u64,
-}
-
-impl<'a> Seat<'a> {
-    fn new(job: &'a Job, lane: usize, rank: usize, member: Option<u32>, ops: Vec<u32>) -> Self {
-        let record = &job.ranks()[rank];
-        let member = member.map(|member| &record.members[member as usize]);
-        let mentioned = record.members.iter().all(|member| member.history == History::Mentioned);
-        let unlisted = if mentioned { History::Mentioned } else { History::Window };
-        let history = member.map_or(unlisted, |member| member.history);
-        let records = &record.ops;
-        let seq_after = |&op: &u32| records[op as usize].seq.saturating_add(1);
-        let last_complete = ops.iter().rfind(|&&op| records[op as usize].state.is_complete());
-        Self {
-            lane,
-            rank,
-            member,
-            history,
-            records,
-            shift: 0,
-            issued: ops.last().map_or(0, seq_after),
-            counted: history == History::Whole
-                || (!ops.is_empty() && history != History::Mentioned),
-            completed: last_complete.map_or(0, seq_after),
-            ops,
-        }
-    }
-
-    fn count(&mut self, issued: Option<u64>) {
-        self.issued = self.issued.max(issued.unwrap_or(0));
-        self.counted |= issued.is_some();
-    }
-
-    pub fn op(&self, index: u32) -> &'a OpRecord {
-        &self.records[index as usize]
-    }
-
-    pub fn position(&self, op: &OpRecord) -> u64 {
-        op.seq.saturating_add(self.shift)
-    }
-
-    /// Its ops from a position on.
-    pub fn ops_from(&self, position: u64) -> &[u32] {
-        let at = |op: &u32| self.position(self.op(*op));
-        // Most records have no gaps, so the distance from the last op gives the place at once.
-        let back =
-            self.ops.last().and_then(|last| usize::try_from(at(last).checked_sub(position)?).ok());
-        let Some(back) = back else { return &[] };
-        let ops = &self.ops[(self.ops.len() - 1).saturating_sub(back)..];
-        if at(&ops[0]) >= position {
-            ops
-        } else {
-            &ops[ops.partition_point(|op| at(op) < position)..]
-        }
-    }
-
-    /// The index of its op at a position, if the record has it.
-    pub fn find(&self, position: u64) -> Option<u32> {
-        let found = self.ops_from(position).first().copied();
-        found.filter(|&op| self.position(self.op(op)) == position)
-    }
-
-    pub fn at(&self, position: u64) -> Option<&'a OpRecord> {
-        self.find(position).map(|op| self.op(op))
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.member.is_some_and(|member| member.closed)
-    }
 }
 
 /// A job's ops, sorted into lanes.
@@ -224,80 +140,6 @@ impl<'a> Index<'a> {
         self.lanes.push(Lane { comm: id, seats, is_transfer: false, far_end, exact, mute });
     }
 
-    fn add_transfers(
-        &mut self,
-        mut ends: FxHashMap<End, Vec<u32>>,
-        holders: &[Holders],
-        any_source: &[(usize, u32)],
-    ) {
-        let job = self.job;
-        let mut by_place = FxHashMap::default();
-        if !ends.is_empty() {
-            for &(rank, at, _) in holders.iter().flatten() {
-                let member = &job.ranks()[rank].members[at as usize];
-                by_place.extend(member.comm_rank.map(|place| ((member.comm, place), (rank, at))));
-            }
-        }
-        for near in sorted(ends.keys().copied()) {
-            let member = &job.ranks()[near.rank].members[near.member as usize];
-            let (comm, lane) = (member.comm, self.lanes.len());
-            let Some(ops) = ends.remove(&near).filter(|_| !job.comm(comm).unidentified) else {
-                continue;
-            };
-            let mut seats = vec![self.transfer_seat(lane, near, ops)];
-            let mut keys = vec![Some(near)];
-            let holder = by_place.get(&(comm, near.peer)).zip(member.comm_rank);
-            if let Some((&(rank, member), peer)) = holder {
-                let far = End { rank, member, peer, sends: !near.sends };
-                seats.push(self.transfer_seat(lane, far, ends.remove(&far).unwrap_or_default()));
-                keys.push(Some(far));
-            } else if let Some(rank) = self.global_rank(comm, near.peer)
-                && let Some(rank) = self.index_of(rank)
-            {
-                seats.push(Seat::new(job, lane, rank, None, Vec::new()));
-                keys.push(None);
-            }
-
-            let wild = |end: &End| any_source.binary_search(&(end.rank, end.member)).is_ok();
-            let numbered =
-                |seat: &Seat| seat.counted && seat.member.is_some_and(|m| m.p2p_seq_exact);
-            let exact = seats.iter().all(numbered) && !keys.iter().flatten().any(wild);
-            let mute = is_mute(&seats);
-            if !exact {
-                line_up(&mut seats, mute);
-            }
-            let first = self.seats.len();
-            let far_end = (seats.len() == 1).then_some(near.peer);
-            let mut all: Vec<_> = seats.into_iter().zip(keys).collect();
-            all.sort_by_key(|(seat, _)| seat.rank);
-            for (seat, key) in all {
-                self.transfer_seats.extend(key.map(|key| (key, self.seats.len())));
-                self.seats.push(seat);
-            }
-            let seats = first..self.seats.len();
-            self.lanes.push(Lane { comm, seats, is_transfer: true, far_end, exact, mute });
-        }
-    }
-
-    fn transfer_seat(&self, lane: usize, end: End, ops: Vec<u32>) -> Seat<'a> {
-        let record = self.rank(end.rank);
-        let mut seat = Seat::new(self.job, lane, end.rank, Some(end.member), in_order(record, ops));
-        let counts = record.members[end.member as usize].p2p_enqueued.as_ref();
-        let with_peer = |counts: &'a Vec<(u32, u64, u64)>| match counts
-            .binary_search_by_key(&end.peer, |with| with.0)
-        {
-            Ok(at) => counts.get(at),
-            // They need not be sorted.
-            Err(_) => counts.iter().find(|with| with.0 == end.peer),
-        };
-        seat.count(counts.map(|counts| match with_peer(counts) {
-            Some(&(_, sends, _)) if end.sends => sends,
-            Some(&(_, _, receives)) => receives,
-            None => 0,
-        }));
-        seat
-    }
-
     pub fn rank(&self, rank: usize) -> &'a Rank {
         &self.job.ranks()[rank]
     }
@@ -402,33 +244,6 @@ fn timed_out_together(job: &Job, holders: &Holders) -> bool {
         .flat_map(|(rank, _, ops)| ops.first().map(|&op| &job.ranks()[*rank].ops[op as usize]));
     let ends = sorted(ops.map(|op| (op.seq, op.state == OpState::Ended(WorkResult::Timeout))));
     matches!(ends[..], [(_, true)])
-}
-
-fn is_mute(seats: &[Seat]) -> bool {
-    let pending = |op: &OpRecord| matches!(op.state, OpState::Pending | OpState::Started);
-    seats.len() == 2
-        && seats.iter().all(|seat| {
-            let overtaken = |&first: &u32| {
-                seat.records[first as usize..].iter().any(|later| later.state.is_complete())
-            };
-            seat.ops.iter().all(|&op| pending(seat.op(op)))
-                && seat.ops.first().is_some_and(overtaken)
-        })
-}
-
-/// Both ends of a transfer finish together, so what each has yet to finish starts at one position.
-fn line_up(seats: &mut [Seat], mute: bool) {
-    let frontier = |seat: &Seat| {
-        let next = seat.ops_from(seat.completed).iter().map(|&op| seat.op(op));
-        let mut unfinished = next.filter(|op| !mute && !is_unreported(op.state));
-        unfinished.next().map_or(seat.issued, |op| op.seq)
-    };
-    let common = seats.iter().map(frontier).max().unwrap_or(0);
-    for seat in seats {
-        seat.shift = common - frontier(seat);
-        seat.issued = seat.issued.saturating_add(seat.shift);
-        seat.completed = common;
-    }
 }
 
 /// Nobody said whether the op finished.
