@@ -1,1 +1,32 @@
-//! The collscope profiler as an NCCL profiler plugin.
+//! The collscope profiler as an NCCL profiler plugin: see `docs/nccl.md`.
+//!
+//! This crate has no Rust API. It exports `ncclProfiler_v4`, `_v5` and `_v6`.
+//!
+//! ```text
+//! abi -> descriptor -> handler -> comm -> flight -> the profiler
+//! ```
+//!
+//! `abi` and `descriptor` turn NCCL's calls into safe values, the same for every version.
+//! `handler` finds the communicator, `comm` begins its ops, and `flight` ends them as their kernels
+//! report. No handle given to NCCL is a pointer, so no order of events can reach freed memory.
+
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
+mod abi;
+mod batch;
+mod clock;
+mod comm;
+#[allow(unsafe_code)]
+mod descriptor;
+mod flight;
+mod handle;
+mod handler;
+mod kernel;
+#[allow(unsafe_code)]
+mod logger;
+mod names;
+#[allow(unsafe_code)]
+mod process;
+mod sequence;
+mod setup;

@@ -1,0 +1,122 @@
+//! What NCCL holds in place of pointers.
+//!
+//! NCCL uses a parent after its stop, on other threads, and for as long as a graph lives. So a
+//! handle is an integer that either says all there is to say, or names a table entry by a number
+//! that is not used again. A stale handle finds nothing, and none has to be freed.
+//!
+//! ```text
+//! tag: 4 bits | cell: 12 | detail: 8 | number: 40
+//! ```
+
+use collscope_profiler::DType;
+
+/// How many communicators can be open at once.
+pub(crate) const CELLS: usize = 1 << 12;
+/// Numbers count up and wrap to this mask.
+pub(crate) const NUMBER_MASK: u64 = (1 << 40) - 1;
+
+/// An opaque pointer, to NCCL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Handle(u64);
+
+/// What a handle stands for. A real pointer has tag 0, which is none of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tag {
+    /// A communicator. The number is its cell's generation.
+    Context = 1,
+    /// A group that the application opened.
+    UserGroup,
+    /// A [`Call`].
+    Call,
+    /// A kernel launch.
+    Launch,
+    /// An op in flight, by its serial number.
+    Op,
+    /// One channel of that op. The detail is the channel's id.
+    Channel,
+    /// An op that found no room. The number is that of its launch.
+    Overflow,
+}
+
+impl Handle {
+    /// Tells NCCL to send no more of this event.
+    pub const NULL: Self = Self(0);
+    /// The context of a communicator that is not profiled.
+    pub const INERT: Self = Self(1);
+
+    #[inline]
+    pub fn new(tag: Tag, cell: usize, detail: u8, number: u64) -> Self {
+        let cell = (cell % CELLS) as u64;
+        Self((tag as u64) << 60 | cell << 48 | u64::from(detail) << 40 | number & NUMBER_MASK)
+    }
+
+    #[inline]
+    pub fn is(self, tag: Tag) -> bool {
+        self.0 >> 60 == tag as u64
+    }
+
+    #[inline]
+    pub fn cell(self) -> usize {
+        (self.0 >> 48) as usize % CELLS
+    }
+
+    #[inline]
+    pub fn detail(self) -> u8 {
+        (self.0 >> 40) as u8
+    }
+
+    #[inline]
+    pub fn number(self) -> u64 {
+        self.0 & NUMBER_MASK
+    }
+}
+
+/// What only the application's call tells. All of it fits in the handle, so it is still there
+/// when a graph replays the call hours later.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Call {
+    /// The number of the application's group; 0 outside one.
+    pub group: u64,
+    pub dtype: Option<DType>,
+    /// One more than the stream's index in its communicator's cell; 0 if unknown.
+    pub stream: u8,
+    pub captured: bool,
+}
+
+impl Call {
+    #[inline]
+    pub fn pack(self) -> Handle {
+        let flags = usize::from(self.captured) << 8 | usize::from(self.stream);
+        Handle::new(Tag::Call, flags, self.dtype.map_or(u8::MAX, DType::code), self.group)
+    }
+
+    #[inline]
+    pub fn unpack(handle: Handle) -> Self {
+        if !handle.is(Tag::Call) {
+            return Self::default();
+        }
+        let (dtype, flags) = (DType::from_code(handle.detail()), handle.cell());
+        Self { group: handle.number(), dtype, stream: flags as u8, captured: flags >> 8 != 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_field_spills_into_another() {
+        let handle = Handle::new(Tag::Channel, CELLS - 1, 0, u64::MAX);
+        assert!(handle.is(Tag::Channel));
+        assert_eq!((handle.cell(), handle.detail(), handle.number()), (CELLS - 1, 0, NUMBER_MASK));
+    }
+
+    #[test]
+    fn a_call_survives_in_its_handle_and_a_pointer_is_no_call() {
+        let call = Call { group: 9, dtype: Some(DType::BF16), stream: 255, captured: true };
+        assert_eq!(Call::unpack(call.pack()), call);
+        assert_eq!(Call::unpack(Call::default().pack()), Call::default());
+        assert_eq!(Call::unpack(Handle(&raw const call as u64)), Call::default());
+    }
+}

@@ -1,0 +1,166 @@
+//! The one handler behind every ABI version: it takes each event to its communicator.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::abi::guarded;
+use crate::batch;
+use crate::comm::{Comm, Identity, Origin};
+use crate::descriptor::Event;
+use crate::handle::{CELLS, Call, Handle, Tag};
+use crate::setup::Session;
+
+/// Calls on a communicator's further streams are recorded without one.
+const STREAMS: usize = 12;
+/// A thread may be stopped inside a callback while another exits.
+const EXIT_PATIENCE: Duration = Duration::from_millis(20);
+
+/// The place of one communicator. It is never freed, so any handle may look into it.
+#[repr(align(64))]
+struct Cell {
+    tenant: Mutex<Tenant>,
+    launches: AtomicU64,
+    /// One more than each stream's address; 0 is free.
+    streams: [AtomicU64; STREAMS],
+}
+
+struct Tenant {
+    /// Odd while the cell is taken.
+    generation: u64,
+    /// Where the next communicator's ops start to count, so that no stale handle names one.
+    next_serial: u64,
+    comm: Option<Box<Comm>>,
+}
+
+static TABLE: [Cell; CELLS] = [const {
+    Cell {
+        tenant: Mutex::new(Tenant { generation: 0, next_serial: 0, comm: None }),
+        launches: AtomicU64::new(0),
+        streams: [const { AtomicU64::new(0) }; STREAMS],
+    }
+}; CELLS];
+
+impl Tenant {
+    #[inline]
+    fn comm(&mut self, context: Handle) -> Option<&mut Comm> {
+        self.comm.as_deref_mut().filter(|_| self.generation == context.number())
+    }
+}
+
+impl Cell {
+    #[inline]
+    fn stream_number(&self, stream: u64) -> u8 {
+        let stored = stream.wrapping_add(1);
+        let holds = |place: &AtomicU64| match place.load(Relaxed) {
+            0 => place.compare_exchange(0, stored, Relaxed, Relaxed).is_ok(),
+            known => known == stored,
+        };
+        self.streams.iter().position(holds).map_or(0, |index| index as u8 + 1)
+    }
+
+    #[inline]
+    fn origin(&self, call: Handle) -> Origin {
+        let call = Call::unpack(call);
+        let place = self.streams.get(usize::from(call.stream).wrapping_sub(1));
+        Origin { call, stream: place.and_then(|place| place.load(Relaxed).checked_sub(1)) }
+    }
+}
+
+/// Starts to profile a communicator, and gives its context.
+pub(crate) fn open(session: &Session, identity: &Identity<'_>) -> Option<Handle> {
+    let claim = |(index, cell): (usize, &Cell)| {
+        // A cell that is locked is in use, or was when this process was forked.
+        let mut tenant = cell.tenant.try_lock().filter(|tenant| tenant.generation % 2 == 0)?;
+        tenant.generation += 1;
+        Some((Handle::new(Tag::Context, index, 0, tenant.generation), tenant.next_serial))
+    };
+    let Some((context, first_serial)) = TABLE.iter().enumerate().find_map(claim) else {
+        log::warn!("communicator {:#x} is not profiled: {CELLS} are open already", identity.id);
+        return None;
+    };
+    let cell = &TABLE[context.cell()];
+    cell.streams.iter().for_each(|place| place.store(0, Relaxed));
+    let tick = move || {
+        // The watchdog must not wait for NCCL's threads; the next tick will do as well.
+        guarded(|| cell.tenant.try_lock()?.comm(context).map(|comm| comm.flight.tick()));
+    };
+    let comm = Comm::new(session, identity, context.cell(), first_serial, tick);
+    cell.tenant.lock().comm = Some(Box::new(comm));
+    Some(context)
+}
+
+/// Ends a communicator and flushes the record.
+pub(crate) fn close(context: Handle) -> Option<()> {
+    let mut tenant = context.is(Tag::Context).then(|| TABLE[context.cell()].tenant.lock())?;
+    tenant.next_serial = tenant.comm(context)?.flight.next_serial();
+    tenant.generation += 1;
+    let comm = tenant.comm.take()?;
+    drop(tenant);
+    comm.close();
+    Some(())
+}
+
+/// Ends the ops that were only waiting for a tick. Many jobs exit without destroying anything.
+pub(crate) fn before_exit() {
+    for cell in &TABLE {
+        // An unused cell's page is only read, and so never becomes resident.
+        if cell.launches.load(Relaxed) > 0
+            && let Some(mut tenant) = cell.tenant.try_lock_for(EXIT_PATIENCE)
+            && let Some(comm) = &mut tenant.comm
+        {
+            comm.flight.settle();
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn start(context: Handle, event: Event<'_>) -> Option<Handle> {
+    if !context.is(Tag::Context) {
+        return None;
+    }
+    let cell = &TABLE[context.cell()];
+    match event {
+        Event::UserGroup => Some(batch::user_group()),
+        Event::Call { group, dtype, stream, captured } => {
+            // A graph is replayed outside the group, and on any stream.
+            let group = if group.is(Tag::UserGroup) && !captured { group.number() } else { 0 };
+            let stream = if captured { 0 } else { cell.stream_number(stream) };
+            Some(Call { group, dtype, stream, captured }.pack())
+        }
+        // Without this handle, or the call's, NCCL would give all replays of a graph one number.
+        Event::Launch => {
+            Some(Handle::new(Tag::Launch, context.cell(), 0, cell.launches.fetch_add(1, Relaxed)))
+        }
+        Event::Collective { task, seq, root, algo, protocol } => {
+            let origin = cell.origin(task.call);
+            cell.tenant.lock().comm(context)?.collective(&task, origin, seq, root, [algo, protocol])
+        }
+        Event::Transfer { task, peer } => {
+            let origin = cell.origin(task.call);
+            cell.tenant.lock().comm(context)?.transfer(&task, origin, peer)
+        }
+        Event::Channel { op, id, gpu_ns } => {
+            TABLE[op.cell()].tenant.lock().comm.as_mut()?.flight.channel_started(op, id, gpu_ns)
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn stop(handle: Handle) {
+    // An op's own stop only means that it is enqueued.
+    channel_ended(handle, None);
+    batch::end(handle);
+}
+
+/// NCCL says so twice: first with the GPU's time, then with a stop.
+#[inline(always)]
+pub(crate) fn channel_ended(handle: Handle, gpu_ns: Option<u64>) {
+    if handle.is(Tag::Channel)
+        && let Some(comm) = &mut TABLE[handle.cell()].tenant.lock().comm
+    {
+        comm.flight.channel_ended(handle, gpu_ns);
+    }
+}

@@ -1,0 +1,29 @@
+//! What the plugin asks of the process that it is loaded into.
+
+use std::ffi::{c_int, c_void};
+
+/// The calling thread's CUDA device. NCCL has set it to the communicator's when it calls `init`.
+/// The driver is only asked if the process has loaded it.
+pub(crate) fn cuda_device() -> Option<u32> {
+    type GetDevice = unsafe extern "C" fn(*mut c_int) -> c_int;
+    // SAFETY: `RTLD_NOLOAD` runs no code, `cuCtxGetDevice` has this signature, and the handle is
+    // closed only after the call.
+    unsafe {
+        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        if driver.is_null() {
+            return None;
+        }
+        let symbol = libc::dlsym(driver, c"cuCtxGetDevice".as_ptr());
+        let get_device = std::mem::transmute::<*mut c_void, Option<GetDevice>>(symbol);
+        let mut device = -1;
+        let found = get_device.is_some_and(|get_device| get_device(&raw mut device) == 0);
+        libc::dlclose(driver);
+        u32::try_from(device).ok().filter(|_| found)
+    }
+}
+
+/// Runs `handler` when the process exits, before those that were registered earlier.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the function outlives the registration.
+    unsafe { libc::atexit(handler) };
+}

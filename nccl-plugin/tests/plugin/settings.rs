@@ -1,0 +1,75 @@
+//! Settings, the default folder and the log.
+
+use std::fs;
+
+use collscope_trace::WorkResult;
+use collscope_trace::job::OpState;
+
+use crate::host::{Run, total};
+
+#[test]
+fn the_default_folder_is_named_for_the_job_and_logged() {
+    for (variables, folder) in [
+        ("", "collscope-c0ffee"),
+        ("SLURM_JOB_ID=4711", "collscope-4711"),
+        ("SLURM_JOB_ID=4711 SLURM_STEP_ID=2 SLURM_PROCID=0", "collscope-4711.2"),
+        ("RANK=0 WORLD_SIZE=8 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=llama", "collscope-llama"),
+        ("COLLSCOPE_RUN_ID=a/b", "collscope-a_b"),
+    ] {
+        let run = Run::without_dir();
+        let log = run.host(&format!("{variables} -k 5 -l")).stderr;
+        assert!(log.starts_with("[3/0x4001 ") && log.contains(&format!("/{folder};")), "{log}");
+        assert_eq!(run.job_in(folder).records(), 5);
+    }
+}
+
+#[test]
+fn a_good_run_prints_nothing_of_its_own() {
+    assert_eq!(Run::new().host("-k 5").stderr, "");
+}
+
+#[test]
+fn a_bad_setting_warns_once_and_falls_back() {
+    let run = Run::new().with("COLLSCOPE_SAMPLING_WEIGHT", "1O0%s%n");
+    let unasked = run.host("-k 5").stderr;
+    assert_eq!(total(&run.only_rank(), |row| row.samples), 5);
+    let through_nccl = run.host("NCCL_DEBUG=WARN -k 5 -l").stderr;
+    for log in [&unasked, &through_nccl] {
+        assert_eq!(log.matches("COLLSCOPE_SAMPLING_WEIGHT=\"1O0%s%n\"").count(), 1, "{log}");
+    }
+    assert!(through_nccl.lines().any(|line| line.starts_with("[2/") && line.contains("1O0")));
+}
+
+#[test]
+fn a_folder_that_cannot_be_made_is_only_a_warning() {
+    let run = Run::new();
+    fs::write(run.path().join("out"), "a file").unwrap();
+    let log = run.host("-k 5").stderr;
+    assert!(log.contains("/out"), "{log}");
+}
+
+#[test]
+fn ctrans_variable_sets_the_weight() {
+    let run = Run::new().with("NCCL_CTRAN_ALGO_PROFILING_SAMPLING_WEIGHT", "100");
+    run.host("-k 1000");
+    let rank = run.only_rank();
+    assert_eq!([total(&rank, |row| row.ops), total(&rank, |row| row.latency.count)], [1000, 10]);
+}
+
+#[test]
+fn disabled_it_asks_for_no_events_and_writes_nothing() {
+    let run = Run::without_dir().with("COLLSCOPE_ENABLE", "false");
+    assert_eq!(run.host("-k 5").value("mask"), "0");
+    assert_eq!(fs::read_dir(run.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn without_kernel_events_ops_are_counted_and_have_no_result() {
+    let run = Run::new().with("COLLSCOPE_KERNEL_EVENTS", "false");
+    let printed = run.host("-k 5000");
+    assert_eq!((printed.value("mask"), &*printed.stderr), ("0x6", ""));
+    let rank = run.only_rank();
+    assert!(rank.ops.iter().all(|op| op.state == OpState::Ended(WorkResult::Unknown)));
+    assert_eq!(total(&rank, |row| row.ops), 5000);
+    assert_eq!(total(&rank, |row| row.samples + row.dropped + row.latency.count), 0);
+}
