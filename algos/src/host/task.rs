@@ -80,7 +80,7 @@ pub struct Ticket {
     pub number: u64,
     /// This rank had seen a failure before the op was issued.
     pub void: bool,
-    /// The quick path has started the op and posted its opening.
+    /// The quick path has posted the op's opening.
     pub posted: bool,
 }
 
@@ -114,8 +114,8 @@ pub struct Task<'a> {
     pub end: &'a Endpoint,
     pub args: Args,
     pub ticket: Ticket,
-    /// How often a wait looks before it yields to the driver.
-    spins: u32,
+    /// The thread has no other op to turn to.
+    alone: bool,
     op: RefCell<Option<ActiveOp>>,
     /// What the future waits for, and from which rank.
     pub blocked: Cell<Option<(Goal<'a>, usize)>>,
@@ -130,7 +130,6 @@ pub struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    /// `alone`: the thread has no other op to turn to.
     #[inline]
     pub fn new(
         end: &'a Endpoint,
@@ -143,7 +142,7 @@ impl<'a> Task<'a> {
             end,
             args,
             ticket,
-            spins: if alone && !end.pace.crowded { SPINS } else { 0 },
+            alone,
             op: RefCell::new(op),
             blocked: Cell::new(None),
             opening: Cell::new(None),
@@ -160,8 +159,10 @@ impl<'a> Task<'a> {
             return Err(self.first_cause());
         }
         let turn = Goal { counter: &lane.finished, target: self.ticket.number, bell };
+        let queued = !self.alone || !turn.is_met();
         self.wait(turn, self.end.rank).await;
-        if !self.ticket.posted {
+        // This reads the clock, and an op that is not told runs from its begin.
+        if queued {
             self.record(|op| op.started());
         }
         match self.args.kind {
@@ -192,7 +193,8 @@ impl<'a> Task<'a> {
     #[inline]
     pub fn wait(&self, goal: Goal<'a>, peer: usize) -> impl Future<Output = ()> {
         poll_fn(move |_| {
-            for _ in 0..self.spins {
+            let spins = if self.alone && !self.end.pace.crowded { SPINS } else { 0 };
+            for _ in 0..spins {
                 if goal.is_met() {
                     return Poll::Ready(());
                 }

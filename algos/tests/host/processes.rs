@@ -131,6 +131,8 @@ impl Drop for Rank {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+        // The harness shows it if the test fails.
+        eprint!("{}", std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap());
     }
 }
 
@@ -161,6 +163,7 @@ impl Job {
             .env("COLLSCOPE_DIR", self.dir.path())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
             .spawn()
             .unwrap();
         Rank { lines: BufReader::new(child.stdout.take().unwrap()).lines(), child }
