@@ -35,7 +35,7 @@ use self::drive::{Batch, run_alone};
 use self::endpoint::Endpoint;
 use self::segment::Segment;
 #[cfg_attr(not(feature = "cuda"), allow(unused_imports))]
-pub(crate) use self::signature::{Signature, mismatch};
+pub(crate) use self::signature::{Signature, mismatch, ranks_text};
 use self::simd::{Reducer, Span};
 use self::task::{Args, Rare, Task};
 use self::worker::{Job, Worker};
