@@ -1,10 +1,156 @@
-//! The `mpi` backend.
+//! The `mpi` backend: one non-blocking MPI call for each op, polled until its timeout.
+//!
+//! MPI cannot cancel a call, so one that is given up keeps all the memory it was shown, for ever.
+//! It is therefore shown only memory that can be kept: see [`flight`].
 
-use std::sync::Arc;
+mod communicator;
+mod flight;
+mod memory;
+mod post;
+mod progress;
+mod runtime;
+mod types;
 
-use crate::transport::{Setup, Transport};
-use crate::{Error, ErrorKind};
+use std::sync::{Arc, OnceLock};
 
-pub(crate) fn connect(_setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
-    Err(Error::new(ErrorKind::Unavailable, "the mpi backend is not written yet"))
+use collscope_trace::{DType, OpKind, ReduceOp};
+use parking_lot::Mutex;
+
+use crate::transport::{Completion, Identity, Memory, Request, Setup, Transport, downcast};
+use crate::{Algo, Error};
+use communicator::Communicator;
+use flight::Flight;
+use memory::{Block, Pool};
+use progress::{Background, Patience};
+
+pub(crate) fn connect(setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
+    Ok(Mpi::over(Communicator::connect(setup)?))
+}
+
+struct Mpi {
+    link: Arc<Link>,
+    background: Background,
+}
+
+/// What the calls in flight share with their transport.
+struct Link {
+    comm: Communicator,
+    /// Held while a call is recorded and posted, so that both happen in one order.
+    order: Mutex<()>,
+    staging: Pool,
+    failure: OnceLock<Error>,
+}
+
+impl Link {
+    /// Offers a cause of failure, and returns the first.
+    fn fail(&self, error: Error) -> Error {
+        runtime::forgo_finalize();
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    fn healthy(&self) -> Result<(), Error> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+impl Mpi {
+    fn over(comm: Communicator) -> Arc<dyn Transport> {
+        let (order, staging, failure) = Default::default();
+        let link = Arc::new(Link { comm, order, staging, failure });
+        Arc::new(Self { link, background: Background::default() })
+    }
+}
+
+impl Transport for Mpi {
+    fn identity(&self) -> Identity {
+        self.link.comm.identity.clone()
+    }
+
+    fn algos(&self, kind: OpKind) -> &'static [Algo] {
+        if kind == OpKind::Other { &[] } else { &[Algo::Native] }
+    }
+
+    fn supports(&self, kind: OpKind, dtype: DType, _: ReduceOp) -> bool {
+        !kind.reduces() || types::reducible(dtype)
+    }
+
+    fn run(&self, request: &Request<'_>) -> Result<(), Error> {
+        let mut flight = Flight::depart(&self.link, request, false)?;
+        let mut patience = Patience::new();
+        loop {
+            match flight.poll(patience.now()) {
+                Some(outcome) => return outcome,
+                None => patience.wait(),
+            }
+        }
+    }
+
+    fn start(&self, request: &Request<'_>, done: Completion) {
+        let ready = self.link.comm.runtime.allows_threads().and_then(|()| self.background.ready());
+        if let Err(error) = ready {
+            self.refuse(request, &error);
+            return done.finish(Err(error));
+        }
+        match Flight::depart(&self.link, request, true) {
+            Ok(flight) => self.background.add(flight, done),
+            Err(error) => done.finish(Err(error)),
+        }
+    }
+
+    fn run_group(&self, calls: &[(&dyn Transport, Request<'_>)]) -> Result<(), Error> {
+        let (mut flights, mut failure) = (Vec::with_capacity(calls.len()), None);
+        for (transport, request) in calls {
+            match Flight::depart(&downcast::<Self>(*transport).link, request, false) {
+                Ok(flight) => flights.push(flight),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        let mut patience = Patience::new();
+        while !flights.is_empty() {
+            flights.retain_mut(|flight| {
+                let Some(outcome) = flight.poll(patience.now()) else { return true };
+                failure = failure.take().or(outcome.err());
+                false
+            });
+            patience.wait();
+        }
+        failure.map_or(Ok(()), Err)
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Arc<dyn Memory>, Error> {
+        Ok(Arc::new(Block::zeroed(bytes)?))
+    }
+
+    fn synchronize(&self) -> Result<(), Error> {
+        self.background.drain();
+        self.link.healthy()
+    }
+
+    fn split(
+        &self,
+        name: &str,
+        color: Option<u32>,
+        key: i64,
+    ) -> Result<Option<Arc<dyn Transport>>, Error> {
+        self.link.healthy()?;
+        let _order = self.link.order.lock();
+        let part = self.link.comm.split(name, color, key).map_err(|error| self.link.fail(error))?;
+        Ok(part.map(Self::over))
+    }
+
+    fn abort(&self, error: Error) {
+        self.link.fail(error);
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.link.healthy().err()
+    }
+
+    fn close(&self) {
+        self.background.stop();
+        if self.link.healthy().is_ok() {
+            // SAFETY: the `Comm` is being dropped, and its last call has ended.
+            unsafe { self.link.comm.free() };
+        }
+    }
 }

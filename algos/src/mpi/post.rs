@@ -1,0 +1,90 @@
+//! The MPI call for each op.
+
+use std::ffi::c_int;
+use std::{mem, ptr};
+
+use collscope_trace::OpKind;
+use mpi::ffi::{self, MPI_Comm, MPI_Request};
+
+use super::types;
+use crate::transport::Request;
+use crate::{Error, ErrorKind};
+
+/// Messages between two ranks match in order, so one tag serves all.
+const TAG: c_int = 0;
+
+/// A call's counts, as MPI takes them.
+#[derive(Default)]
+pub(super) struct Counts {
+    pub each: c_int,
+    /// An all-to-all-v's send counts, send offsets, receive counts and receive offsets.
+    lists: Vec<c_int>,
+}
+
+impl Counts {
+    pub fn of(request: &Request<'_>) -> Result<Self, Error> {
+        let narrow = |count: usize| {
+            c_int::try_from(count).map_err(|_| {
+                let kind = request.kind;
+                let message = format!("{kind}: MPI takes under 2^31 elements, not {count}");
+                Error::new(ErrorKind::Unsupported, message)
+            })
+        };
+        let mut lists = Vec::new();
+        for counts in request.counts.into_iter().flatten() {
+            narrow(counts.iter().sum())?;
+            let counts = counts.iter().map(|&count| count as c_int);
+            lists.extend(counts.clone());
+            lists.extend(counts.scan(0, |end, count| Some(mem::replace(end, *end + count))));
+        }
+        Ok(Self { each: narrow(request.count)?, lists })
+    }
+}
+
+/// Starts the call, and returns MPI's code.
+///
+/// # Safety
+///
+/// This thread must be allowed to call MPI. The buffers must have the request's sizes and not
+/// overlap, except that a broadcast's may be the same. They and `counts` must outlive the call.
+pub(super) unsafe fn post(
+    comm: MPI_Comm,
+    request: &Request<'_>,
+    [input, output]: [*mut u8; 2],
+    counts: &Counts,
+    handle: &mut MPI_Request,
+) -> c_int {
+    let (from, into) = (input.cast_const().cast(), output.cast());
+    let (n, t, peer) = (counts.each, types::datatype(request.dtype), request.peer as c_int);
+    // SAFETY: the caller's promise.
+    let op = || unsafe { types::operator(request.dtype, request.reduction) };
+    let list = |index: usize| counts.lists[index * counts.lists.len() / 4..].as_ptr();
+    // SAFETY: the caller's promise.
+    unsafe {
+        match request.kind {
+            OpKind::AllReduce => ffi::MPI_Iallreduce(from, into, n, t, op(), comm, handle),
+            OpKind::AllGather => ffi::MPI_Iallgather(from, n, t, into, n, t, comm, handle),
+            OpKind::ReduceScatter => {
+                ffi::MPI_Ireduce_scatter_block(from, into, n, t, op(), comm, handle)
+            }
+            OpKind::Broadcast => {
+                if input != output {
+                    ptr::copy_nonoverlapping(input, output, request.input.bytes);
+                }
+                ffi::MPI_Ibcast(into, n, t, peer, comm, handle)
+            }
+            OpKind::Reduce => ffi::MPI_Ireduce(from, into, n, t, op(), peer, comm, handle),
+            OpKind::Gather => ffi::MPI_Igather(from, n, t, into, n, t, peer, comm, handle),
+            OpKind::Scatter => ffi::MPI_Iscatter(from, n, t, into, n, t, peer, comm, handle),
+            OpKind::AllToAll => ffi::MPI_Ialltoall(from, n, t, into, n, t, comm, handle),
+            OpKind::AllToAllV => {
+                let [sends, at, receives, to] = [0, 1, 2, 3].map(list);
+                ffi::MPI_Ialltoallv(from, sends, at, t, into, receives, to, t, comm, handle)
+            }
+            OpKind::Barrier => ffi::MPI_Ibarrier(comm, handle),
+            OpKind::Send => ffi::MPI_Isend(from, n, t, peer, TAG, comm, handle),
+            OpKind::Recv => ffi::MPI_Irecv(into, n, t, peer, TAG, comm, handle),
+            other => unreachable!("{other} is not among this backend's ops"),
+        }
+    }
+}
