@@ -1,0 +1,201 @@
+//! What both GPU backends do before and after they launch an op.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::Instant;
+
+use collscope_profiler::gpu::driver::Stream;
+use collscope_profiler::gpu::{GpuOp, GpuTimer, Launch, Report};
+use parking_lot::ReentrantMutexGuard;
+
+use super::memory::DeviceMemory;
+use super::queue::{Pending, Queue};
+use super::staging::{Staged, on_host};
+use crate::Error;
+use crate::transport::{Completion, Place, Region, Request};
+
+/// An op that is recorded and about to be launched.
+pub(crate) struct Submission<'a> {
+    queue: &'a Queue,
+    op: GpuOp<'a>,
+    pub stream: Stream,
+    /// `None` while a graph is captured.
+    pub ticket: Option<u64>,
+    /// The buffers' addresses on the device.
+    pub input: u64,
+    pub output: u64,
+    borrows_host_memory: bool,
+    _turn: ReentrantMutexGuard<'a, Cell<u64>>,
+}
+
+/// A call that has passed [`Queue::check`].
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub stream: Stream,
+    pub capturing: bool,
+}
+
+impl Queue {
+    fn timer(&self) -> &GpuTimer {
+        self.timer.get().expect("attached before any op")
+    }
+
+    /// Where the call goes. The queue's context must be current.
+    #[inline]
+    pub fn target(&self, request: &Request<'_>) -> Result<Target, Error> {
+        // SAFETY: whoever named the stream promised that it outlives the op.
+        let stream = request.stream.map_or(self.stream, |raw| unsafe { Stream::from_raw(raw) });
+        Ok(Target { stream, capturing: stream.is_capturing()? })
+    }
+
+    /// Why a call that suits every backend must be refused on a GPU, if it must.
+    #[inline]
+    pub fn objection(&self, request: &Request<'_>, target: Target, work: bool) -> Option<Error> {
+        let regions = [&request.input, &request.output];
+        let mut gpus = regions.into_iter().filter_map(DeviceMemory::of).map(|m| m.allocation.gpu());
+        let problem = if let Some(other) = gpus.find(|gpu| gpu.ordinal != self.gpu.ordinal) {
+            format!("a buffer is on GPU {}, but this rank uses {}", other.ordinal, self.gpu.ordinal)
+        } else if target.capturing && work {
+            "a call in a graph has no `Work`: use `run`".into()
+        } else if target.capturing && regions.into_iter().any(on_host) {
+            "a call in a graph needs device memory".into()
+        } else {
+            return None;
+        };
+        Some(Error::invalid(format!("{}: {problem}", request.kind)))
+    }
+
+    /// Records an op that is not launched, and ends its `Work`.
+    #[cold]
+    pub fn reject(&self, request: &Request<'_>, error: Error, done: Option<Completion>) -> Error {
+        let (result, code) = (error.result(), error.code());
+        self.timer().record_unlaunched(
+            request.op(),
+            request.group,
+            (result, code, error.message()),
+        );
+        if let Some(done) = done {
+            done.finish(Err(error.clone()));
+        }
+        error
+    }
+
+    /// Fails the communicator over an op that it cannot launch, which peers would wait for.
+    #[cold]
+    pub fn break_at(&self, request: &Request<'_>, error: Error, done: Option<Completion>) -> Error {
+        let turn = self.issuing.lock();
+        if self.failure().is_none() {
+            turn.set(turn.get() + 1);
+            let _ = self.unlaunched.set((turn.get(), error.clone()));
+        }
+        self.reject(request, self.failure().unwrap_or(error), done)
+    }
+
+    /// Records the op and takes its ticket. The queue's context must be current.
+    #[inline]
+    pub fn open<'a>(
+        self: &'a Arc<Self>,
+        request: &Request<'_>,
+        Target { stream, capturing }: Target,
+        stamps_itself: bool,
+        done: Option<Completion>,
+    ) -> Result<Submission<'a>, Error> {
+        let turn = self.issuing.lock();
+        if let Some(error) = self.failure() {
+            return Err(self.reject(request, error, done));
+        }
+        let regions = [&request.input, &request.output];
+        let staged = match Staged::new(self.gpu, stream, &self.scratch, regions) {
+            Ok(staged) => staged,
+            Err(error) => return Err(self.break_at(request, error, done)),
+        };
+        let [input, output] = staged.addresses(regions);
+        let borrows_host_memory = staged.is_used() && done.is_none();
+        let buffers = regions.map(|region| self.hold(region));
+        let ticket = (!capturing).then(|| turn.get() + 1);
+        if let Some(ticket) = ticket {
+            turn.set(ticket);
+            let (kind, issued, timeout) = (request.kind, Instant::now(), request.timeout());
+            let has_work = done.is_some();
+            let op = Pending { ticket, kind, issued, timeout, staged, _buffers: buffers, done };
+            self.pending.lock().push_back(op);
+            if let (true, Some(watcher)) = (has_work, &*self.watcher.lock()) {
+                watcher.thread().unpark();
+            }
+        } else {
+            let mut captured = self.captured.lock();
+            let captured = captured.get_or_insert_default();
+            for buffer in buffers.into_iter().flatten() {
+                if !captured.iter().any(|held| Arc::ptr_eq(held, &buffer)) {
+                    captured.push(buffer);
+                }
+            }
+        }
+        let launch = Launch { stream, ticket, stamps_itself };
+        let op = self.timer().begin_launch(request.op(), request.group, launch);
+        let queue = &**self;
+        Ok(Submission {
+            queue,
+            op,
+            stream,
+            ticket,
+            input,
+            output,
+            borrows_host_memory,
+            _turn: turn,
+        })
+    }
+
+    /// Keeps a `Buffer` alive, since the op outlasts the call that borrows it.
+    #[inline]
+    fn hold(self: &Arc<Self>, region: &Region<'_>) -> Option<Arc<dyn crate::transport::Memory>> {
+        DeviceMemory::of(region)?.used_by(self);
+        if let Place::Buffer(memory) = region.place { Some(memory.clone()) } else { None }
+    }
+}
+
+/// An op that has been launched, and may have to be waited for.
+#[must_use]
+pub(crate) struct Submitted<'a>(&'a Queue, Option<u64>, Result<(), Error>);
+
+impl<'a> Submission<'a> {
+    /// Where a kernel that stamps itself reports.
+    #[inline]
+    pub fn report(&self) -> Report {
+        self.op.report()
+    }
+
+    /// Takes the launch's result. A failure fails the communicator, after the earlier ops.
+    #[inline]
+    pub fn close(self, launched: Result<(), Error>) -> Submitted<'a> {
+        let (queue, wait) = (self.queue, self.ticket.filter(|_| self.borrows_host_memory));
+        let Err(error) = launched else {
+            self.op.end();
+            return Submitted(queue, wait, Ok(()));
+        };
+        // A launch that an abort interrupted is not the first cause.
+        let error = queue.failure().unwrap_or(error);
+        if let Some(ticket) = self.ticket {
+            let _ = queue.unlaunched.set((ticket, error.clone()));
+        }
+        self.op.fail_as(error.result(), error.code(), error.message());
+        Submitted(queue, wait, Err(error))
+    }
+
+    /// Ends the record of a call that this rank refused, but launched something in place of.
+    pub fn close_refused(self, launched: Result<(), Error>, refusal: &Error) {
+        match launched {
+            Ok(()) => self.op.fail_as(refusal.result(), refusal.code(), refusal.message()),
+            Err(_) => drop(self.close(launched)),
+        }
+    }
+}
+
+impl Submitted<'_> {
+    /// A call that borrows host memory returns only when the op has ended.
+    #[inline]
+    pub fn wait(self) -> Result<(), Error> {
+        let Self(queue, ticket, launched) = self;
+        launched.and(ticket.map_or(Ok(()), |ticket| queue.wait_for(ticket)))
+    }
+}

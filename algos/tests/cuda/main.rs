@@ -1,0 +1,16 @@
+//! GPU timing and the `cuda` and `nccl` backends.
+//!
+//! These run on stand-ins for the CUDA driver and for NCCL, which they compile on first use. With
+//! `GPU_TESTS=real` they use the machine's own, and pass over what needs an injected fault.
+
+#![cfg(feature = "nccl")]
+
+mod collectives;
+mod device;
+mod failures;
+mod nccl;
+mod reference;
+mod standin;
+mod support;
+mod targets;
+mod timing;
