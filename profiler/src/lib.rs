@@ -24,6 +24,7 @@ mod threads;
 mod watchdog;
 
 pub use collscope_config::{Config, ConfigError};
+pub use collscope_sampling::library_key;
 pub use collscope_trace::{DType, OpKind, Phase, PhaseTime, ReduceOp, Sample, Timer, WorkResult};
 pub use comm::{CommInfo, Communicator, CommunicatorBuilder};
 pub use failure::Failure;

@@ -3,6 +3,7 @@
 //! ```text
 //! collscope-control 1
 //! dump <serial> trouble|operator
+//! refresh <serial>
 //! weight <serial> <weight> <id>:<from>:<p2p from>,... <library, or * for all>
 //! ```
 //!
@@ -40,6 +41,8 @@ pub struct Control {
     pub dump: u64,
     /// A rank in trouble made it, not an operator.
     pub dump_for_trouble: bool,
+    /// The number of the last request for fresh snapshots, or 0.
+    pub refresh: u64,
     /// The last change for each library, oldest first.
     pub weights: Vec<WeightChange>,
 }
@@ -47,12 +50,17 @@ pub struct Control {
 impl Control {
     /// The number of the last request.
     pub fn serial(&self) -> u64 {
-        self.weights.iter().map(|change| change.serial).fold(self.dump, u64::max)
+        self.weights.iter().map(|change| change.serial).fold(self.dump.max(self.refresh), u64::max)
     }
 
     /// Asks for dumps.
     pub fn request_dump(&mut self, for_trouble: bool) {
         (self.dump, self.dump_for_trouble) = (self.serial().saturating_add(1), for_trouble);
+    }
+
+    /// Asks for fresh snapshots.
+    pub fn request_refresh(&mut self) {
+        self.refresh = self.serial().saturating_add(1);
     }
 
     /// Asks for a new weight, in place of the changes that it overrides.
@@ -95,6 +103,7 @@ impl Control {
         let (verb, serial) = (fields.next()?, fields.next()?.parse().ok()?);
         match verb {
             "dump" => (self.dump, self.dump_for_trouble) = (serial, fields.next()? == "trouble"),
+            "refresh" => self.refresh = serial,
             "weight" => {
                 let weight = fields.next()?.parse().ok()?;
                 let from = fields.next()?.split(',').filter_map(parse_start).collect();
@@ -142,6 +151,9 @@ impl fmt::Display for Control {
         if self.dump != 0 {
             let by = if self.dump_for_trouble { "trouble" } else { "operator" };
             writeln!(f, "dump {} {by}", self.dump)?;
+        }
+        if self.refresh != 0 {
+            writeln!(f, "refresh {}", self.refresh)?;
         }
         for WeightChange { serial, library, weight, from } in &self.weights {
             write!(f, "weight {serial} {weight} ")?;

@@ -43,7 +43,7 @@ pub(super) fn report(shared: &Shared, request: u64) {
         ..LoadOptions::default()
     };
     let mut job = JobBuilder::default();
-    record::load(&record::files_in(dir, false).unwrap_or_default(), &options, &mut job, &|_| {});
+    record::load(&record::files_in(dir).unwrap_or_default(), &options, &mut job, &|_| {});
     let job = job.finish();
     let (ranks, size) = (job.ranks().len(), job.comms().iter().filter_map(|comm| comm.size).max());
     let caveat = match job.world_size().max(size).filter(|&size| size as usize > ranks) {

@@ -75,7 +75,7 @@ fn sign_of_life(process: &Process) -> Option<Liveness> {
 }
 
 /// Sets the liveness of each process that has a heartbeat and has not exited.
-pub(super) fn judge(processes: &mut [Process]) {
+pub fn judge_liveness(processes: &mut [Process]) {
     let (here, now) = (pid_space(), unix_now_ns());
     let mut watched = Vec::new();
     for process in processes {

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub use copy::write_copy;
 pub use decode::{SampleReader, read_rows};
 pub use file::{RecordError, is_unsafe_to_map};
-pub use liveness::{pid_space, process_start, unix_now_ns};
+pub use liveness::{judge_liveness, pid_space, process_start, unix_now_ns};
 pub use survey::{CommFacts, Process};
 
 use crate::job::JobBuilder;
@@ -60,25 +60,24 @@ pub fn load(
             survey::add_logged_comms(process, &mut |_| {});
         }
     }
-    liveness::judge(&mut run);
+    judge_liveness(&mut run);
     let read: rustc_hash::FxHashSet<&Path> = run.iter().map(|process| &*process.path).collect();
     files.iter().filter(|file| !read.contains(file.as_path())).for_each(|file| progress(file));
     assemble::assemble(&run, options, into, progress);
 }
 
-/// The processes of every run in `files`, with their liveness and without their ops.
+/// The processes of every run in `files`, without their ops. Until [`judge_liveness`], those that
+/// have not exited have an unknown liveness.
 pub fn processes(files: &[PathBuf], warn: &mut dyn FnMut(String)) -> Vec<Process> {
-    let mut found = survey::survey(files, warn);
-    liveness::judge(&mut found);
-    found
+    survey::survey(files, warn)
 }
 
-/// The record files, snapshots and, if asked, dumps that profilers have written directly in `dir`.
-pub fn files_in(dir: &Path, dumps: bool) -> std::io::Result<Vec<PathBuf>> {
+/// The record files and snapshots that profilers with this `dir` have written.
+pub fn files_in(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in dir.read_dir()? {
         let path = entry?.path();
-        if path.extension().is_some_and(|end| end == "record" || (dumps && end == "dump")) {
+        if path.extension().is_some_and(|end| end == "record") {
             files.push(path);
         }
     }
