@@ -61,7 +61,8 @@ struct Job {
 impl Job {
     fn new(configure: impl FnOnce(&mut Config)) -> Self {
         // Not the temporary folder, which may be in memory.
-        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a folder for the record");
+        let dir =
+            tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a folder for the record");
         let mut config = Config::default();
         config.dir = Some(dir.path().to_owned());
         configure(&mut config);
@@ -91,7 +92,9 @@ fn disabled() -> Case {
 
 fn should_trace() -> Case {
     let sampler = Sampler::new(SamplingMode::Modulo, 100);
-    Box::new(move |ops| time(ops, |n| _ = black_box(black_box(&sampler).should_trace(black_box(n)))))
+    Box::new(move |ops| {
+        time(ops, |n| _ = black_box(black_box(&sampler).should_trace(black_box(n))))
+    })
 }
 
 /// The rule is asked about every op, and chooses only the first.
@@ -133,20 +136,26 @@ fn tracing_span() -> Case {
     impl<S: tracing::Subscriber> Layer<S> for Nothing {}
     let subscriber = tracing_subscriber::registry().with(Nothing);
     tracing::subscriber::set_global_default(subscriber).expect("the only subscriber");
-    Box::new(|ops| time(ops, |_| drop(tracing::info_span!("allreduce", count = black_box(1024)).entered())))
+    Box::new(|ops| {
+        time(ops, |_| drop(tracing::info_span!("allreduce", count = black_box(1024)).entered()))
+    })
 }
 
 fn print_ratios(cases: &mut [(&str, Case)]) {
     const ROUNDS: usize = 31;
     const OPS: u64 = 500_000;
-    let lap = |_| cases.iter_mut().map(|(_, case)| case(OPS).as_nanos() as f64 / OPS as f64).collect();
+    let lap =
+        |_| cases.iter_mut().map(|(_, case)| case(OPS).as_nanos() as f64 / OPS as f64).collect();
     let laps: Vec<Vec<f64>> = (0..ROUNDS).map(lap).collect();
     let median = |of: &dyn Fn(&Vec<f64>) -> f64| {
         let mut values: Vec<f64> = laps.iter().map(of).collect();
         values.sort_by(f64::total_cmp);
         values[ROUNDS / 2]
     };
-    println!("\n{:<14} {:>8} {:>8}   medians of {ROUNDS} interleaved rounds", "case", "ns/op", "x floor");
+    println!(
+        "\n{:<14} {:>8} {:>8}   medians of {ROUNDS} interleaved rounds",
+        "case", "ns/op", "x floor"
+    );
     for (index, (name, _)) in cases.iter().enumerate() {
         let (ns, ratio) = (median(&|lap| lap[index]), median(&|lap| lap[index] / lap[0]));
         println!("{name:<14} {ns:>8.1} {ratio:>8.2}");

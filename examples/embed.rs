@@ -33,7 +33,8 @@ impl Ring {
         let rank = |(rank, (to_right, from_left))| {
             let allreduces = Arc::new(AtomicU64::new(0));
             let info = CommInfo::new("mccl", 0x51, rank, RANKS).name("dp").global_rank(rank);
-            let recorder = profiler.communicator(info).sample_counter(allreduces.clone()).register();
+            let recorder =
+                profiler.communicator(info).sample_counter(allreduces.clone()).register();
             Self { rank, to_right, from_left, allreduces, recorder, algo: Label::new("relay") }
         };
         (0..).zip(ends).map(rank).collect()

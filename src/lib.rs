@@ -3,11 +3,15 @@
 #![forbid(unsafe_code)]
 
 pub use collscope_config::{Config, ConfigError, Policy, RankSet, RecordMode};
-#[cfg(feature = "cuda")]
-pub use collscope_profiler::gpu;
 pub use collscope_profiler::{
     ActiveOp, CommInfo, Communicator, CommunicatorBuilder, DType, Failure, Group, Hooks, Label, Op,
     OpInfo, OpKind, OpStats, Phase, PhaseScope, PhaseTime, Profiler, ProfilerBuilder, ReduceOp,
     Reporter, Sample, Snapshot, Timer, Timing, WorkResult,
 };
 pub use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
+
+/// Times ops on a GPU.
+#[cfg(feature = "cuda")]
+pub mod gpu {
+    pub use collscope_profiler::gpu::{GpuError, GpuOp, GpuTimer};
+}

@@ -49,7 +49,8 @@ pub fn dump(args: DumpArgs) -> Result<Exit> {
     let live = live_processes(&args.dir)?;
     let serial = request(&args.dir, |control| control.request_dump(false))?;
     let answered = wait_for(&live, serial);
-    let (dumped, failed): (Vec<_>, Vec<_>) = answered.iter().partition(|process| process.dump_done >= serial);
+    let (dumped, failed): (Vec<_>, Vec<_>) =
+        answered.iter().partition(|process| process.dump_done >= serial);
     for process in &failed {
         log::warn!("{} could not write its dump; its log says why", describe(process));
     }
@@ -96,7 +97,11 @@ pub fn set(args: SetArgs) -> Result<Exit> {
     let change = |control: &mut Control| control.request_weight(library, args.weight, from.clone());
     let answered = wait_for(&before, request(&args.dir, change)?);
     let (what, weight) = (library.map_or("every library".into(), printable), args.weight);
-    let mut text = format!("weight {weight} for {what}: {} of {} processes have it\n", answered.len(), before.len());
+    let mut text = format!(
+        "weight {weight} for {what}: {} of {} processes have it\n",
+        answered.len(),
+        before.len()
+    );
     for (id, [count, _]) in from.iter().take(8) {
         text += &format!("  communicator {id:#x} changes at count {count}\n");
     }
@@ -112,7 +117,9 @@ fn counts(processes: &[Process], library: Option<&str>) -> BTreeMap<u64, [u64; 2
     let key = collscope_profiler::library_key;
     let comms = processes.iter().flat_map(|process| &process.comms).filter(|comm| !comm.closed);
     let mut highest = BTreeMap::<u64, [u64; 2]>::new();
-    for comm in comms.filter(|comm| library.is_none_or(|library| key(library) == key(&comm.library))) {
+    for comm in
+        comms.filter(|comm| library.is_none_or(|library| key(library) == key(&comm.library)))
+    {
         let counts = highest.entry(comm.id).or_default();
         *counts = [0, 1].map(|lane| counts[lane].max(comm.counts[lane]));
     }
@@ -126,12 +133,21 @@ fn live_processes(dir: &Path) -> Result<Vec<Process>> {
         bail!("{} holds no collscope record; give the job's `dir`", dir.display());
     }
     record::judge_liveness(&mut processes);
-    let Some(first_live) = processes.iter().find(|process| process.liveness == Liveness::Alive) else {
-        bail!("no process is running in {0}; `collscope analyze {0}` reads what they left", dir.display());
+    let Some(first_live) = processes.iter().find(|process| process.liveness == Liveness::Alive)
+    else {
+        bail!(
+            "no process is running in {0}; `collscope analyze {0}` reads what they left",
+            dir.display()
+        );
     };
     let start_ns = first_live.start_ns;
-    for process in processes.iter().filter(|p| p.liveness == Liveness::Silent && p.as_of_ns >= start_ns) {
-        log::warn!("{} is dead or frozen and will not answer; its record is still there", describe(process));
+    for process in
+        processes.iter().filter(|p| p.liveness == Liveness::Silent && p.as_of_ns >= start_ns)
+    {
+        log::warn!(
+            "{} is dead or frozen and will not answer; its record is still there",
+            describe(process)
+        );
     }
     processes.retain(|process| process.liveness == Liveness::Alive);
     Ok(processes)
@@ -144,7 +160,9 @@ fn reread(processes: &[Process]) -> Vec<Process> {
 
 fn request(dir: &Path, change: impl FnOnce(&mut Control)) -> Result<u64> {
     let control = Control::update(dir, change);
-    Ok(control.with_context(|| format!("cannot write the control file in {}", dir.display()))?.serial())
+    Ok(control
+        .with_context(|| format!("cannot write the control file in {}", dir.display()))?
+        .serial())
 }
 
 /// The processes that carried out a request in time. The others are named in warnings.
@@ -157,7 +175,9 @@ fn wait_for(processes: &[Process], serial: u64) -> Vec<Process> {
             match process.liveness {
                 _ if process.control_done == serial => answered.push(process),
                 Liveness::Exited => log::warn!("{} exited before it answered", describe(&process)),
-                _ if process.control_done > serial && !was_ahead(processes, &process, serial) => answered.push(process),
+                _ if process.control_done > serial && !was_ahead(processes, &process, serial) => {
+                    answered.push(process)
+                }
                 _ => waiting.push(process),
             }
         }
