@@ -15,7 +15,7 @@ pub fn notes(profile: &Profile, groups: &[CommGroup]) -> Vec<String> {
 
     if let Some(missed) = missed(profile, &rows, |rule| matches!(rule, Sampling::Modulo(_))) {
         notes.push(format!(
-            "Modulo sampling {missed} It can lock on to a step that repeats; \
+            "Modulo sampling {missed} That mode can lock on to a step that repeats; \
              COLLSCOPE_SAMPLING_MODE=stratified reaches every op of the step."
         ));
     }

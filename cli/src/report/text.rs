@@ -12,7 +12,7 @@ const MOST_ROWS: usize = 60;
 pub fn render(view: &View<'_>) -> String {
     let mut summary = view.counts();
     if let Some(time) = view.time_per_rank() {
-        summary += &format!("; about {time} in ops per rank");
+        summary += &format!("; {time} in ops per rank");
     }
     let mut lines = vec![wrap(&summary, WIDTH)];
 

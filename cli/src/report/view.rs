@@ -49,10 +49,13 @@ impl<'a> View<'a> {
         Phase::ALL.iter().copied().filter(entered).collect()
     }
 
-    /// The estimated time that one rank spent in ops, on average.
+    /// The estimated time that one rank spent in ops, on average, such as `about 2.00 s`.
     pub fn time_per_rank(&self) -> Option<String> {
         let Profile { estimated_ns, ranks, .. } = self.profile;
-        (estimated_ns > 0.0).then(|| text::duration((estimated_ns / ranks as f64) as u64))
+        let untimed = |row: &ProfileRow| row.totals.latency.count == 0;
+        let hedge = if self.profile.rows.iter().any(untimed) { "at least" } else { "about" };
+        let time = text::duration((estimated_ns / ranks as f64) as u64);
+        (estimated_ns > 0.0).then(|| format!("{hedge} {time}"))
     }
 
     /// Such as `4 ranks`, or `3 of 4 ranks` when records are missing.

@@ -71,6 +71,7 @@ fn only_modulo_sampling_that_misses_a_kind_points_to_stratified_mode() {
         "{text}"
     );
     assert!(text.contains("83% of all ops") && text.contains("SAMPLING_MODE=stratified"), "{text}");
+    assert!(text.contains("0 dropped; at least "), "{text}");
     let json = json_of(&modulo.job());
     let missed = &json["rows"][0];
     assert!(
