@@ -4,14 +4,14 @@ pub mod follow;
 mod html;
 mod json;
 mod notes;
-mod table;
+pub mod table;
 #[cfg(test)]
 mod tests;
 mod text;
 mod view;
 mod watch;
 mod whereabouts;
-mod words;
+pub mod words;
 
 use std::io::Write;
 use std::path::PathBuf;

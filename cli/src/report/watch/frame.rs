@@ -44,7 +44,9 @@ pub fn frame(view: &View<'_>, recent: Option<&Recent>, size: Size) -> Vec<String
     lines.push(String::new());
     lines.extend(ranks(view, recent, &blamed, for_ranks, size.width));
     lines.push(String::new());
-    lines.extend(ops(view, recent, room - for_ranks, size.width));
+    // A job that stands still has no recent times, and its past says more than a table of dashes.
+    let moving = recent.filter(|recent| recent.job_rate(view) > 0.0);
+    lines.extend(ops(view, moving, room - for_ranks, size.width));
     lines.truncate(size.height.max(1));
     lines.iter().map(|line| clip(line, size.width)).collect()
 }
