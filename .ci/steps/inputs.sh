@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Reads other people's files where they are at hand, and keeps the speed comparison working.
+# Runs the importers' slow tests, and those on other people's files where they are at hand.
+# Keeps the speed comparison working.
 set -euo pipefail
 
 outside=${OUTSIDE_CASES:-../shared/cases/outside}
 if [[ -d $outside ]]; then
-    OUTSIDE_CASES=$(realpath "$outside") cargo test --test import -- --ignored
+    OUTSIDE_CASES=$(realpath "$outside") cargo test --test import -- --ignored outside::
 fi
+cargo test --test import -- --ignored damage::
 scripts/compare-torchfrtrace.py --peer skip --ranks 8 --entries 300 --repeats 1

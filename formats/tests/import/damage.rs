@@ -164,3 +164,25 @@ fn a_dump_that_lost_the_op_it_waits_in_is_not_taken_for_idle_or_dead() {
         }
     }
 }
+
+#[test]
+#[ignore = "slow: loads every text sample thousands of times"]
+fn no_extreme_number_overflows() {
+    for sample in SAMPLES.iter().filter(|name| !name.contains("pickle") && !name.ends_with("bin")) {
+        let text = text(sample);
+        let folder = Folder::new();
+        folder.file("rank_1", &text);
+        let mut start = 0;
+        for run in text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+            let (before, after) = (&text[..start], &text[start + run.len()..]);
+            start += run.len();
+            if run[0].is_ascii_digit() && start < 3000 {
+                for number in
+                    [i64::MAX.into(), i64::MIN.into(), u32::MAX.into(), i128::from(u64::MAX)]
+                {
+                    check(&folder.file("rank_0", format!("{before}{number}{after}")).load());
+                }
+            }
+        }
+    }
+}
