@@ -150,7 +150,9 @@ impl Plan {
 
     /// Whether ranks outnumber GPUs. Processes would take turns on one, so they become threads.
     fn shares_gpus(&self) -> Result<bool> {
-        Ok(false)
+        let gpus = self.backend.gpus()?;
+        // NCCL refuses two ranks on one GPU either way.
+        Ok(self.backend == Backend::Cuda && self.size > gpus)
     }
 }
 
