@@ -2,6 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "comm")]
+pub use collscope_algos::{
+    Algo, BF16, Backend, Buffer, Call, CallGroup, Comm, CommBuilder, Element, Error, ErrorKind, F16,
+    InPlace, Input, Output, Work,
+};
 pub use collscope_config::{Config, ConfigError, Policy, RankSet, RecordMode};
 pub use collscope_profiler::{
     ActiveOp, CommInfo, Communicator, CommunicatorBuilder, DType, Failure, Group, Hooks, Label, Op,

@@ -8,11 +8,15 @@ use collscope_trace::layout::TickScale;
 pub(crate) struct Clock {
     source: quanta::Clock,
     pub scale: TickScale,
+    /// With 60 fractional bits, so that no op pays for a division.
+    ticks_per_ns: u64,
 }
 
 static CLOCK: LazyLock<Clock> = LazyLock::new(|| {
     let source = quanta::Clock::new();
-    Clock { scale: TickScale(source.delta_as_nanos(0, 1 << 32)), source }
+    let scale = TickScale(source.delta_as_nanos(0, 1 << 32).max(1));
+    let ticks_per_ns = u64::try_from((1u128 << 92) / u128::from(scale.0)).unwrap_or(u64::MAX);
+    Clock { source, scale, ticks_per_ns }
 });
 
 impl Clock {
@@ -23,6 +27,13 @@ impl Clock {
     #[inline]
     pub fn ticks(&self) -> u64 {
         self.source.raw()
+    }
+
+    /// Nanoseconds as ticks, rounded up. Never 0, which stands for no time at all.
+    #[inline]
+    pub fn ticks_in(&self, ns: u64) -> u64 {
+        let ticks = (u128::from(ns) * u128::from(self.ticks_per_ns)) >> 60;
+        ticks.min(u128::from(u64::MAX / 4)) as u64 + 1
     }
 
     /// Ticks and wall time of one moment. The closest of three tries, in case of a preemption.

@@ -25,7 +25,7 @@ impl CommState {
         let (recorder, view) = (&*self.recorder, &self.view);
         let position = &view.header.position;
         let begin = match op.issued_at {
-            Some(ns) => recorder.clock.scale.ticks(ns).max(1),
+            Some(ns) => recorder.clock.ticks_in(ns),
             None => recorder.clock.ticks(),
         };
         let site = match op.site {

@@ -8,7 +8,9 @@ use std::time::Duration;
 use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 use collscope_trace::job::MAX_RANKS;
 use collscope_trace::layout::calls::Entry;
-use collscope_trace::layout::{CommHeader, CommView, Cursor, Overlay, Wire, comm_flags, optional};
+use collscope_trace::layout::{
+    CommHeader, CommView, Cursor, OpSlot, Overlay, Wire, comm_flags, optional,
+};
 use collscope_trace::text::printable;
 
 use super::CommInfo;
@@ -19,7 +21,12 @@ use crate::recorder::Recorder;
 use crate::say::error;
 use crate::shared::Shared;
 use crate::spin::SpinLock;
-use crate::store::Store;
+use crate::store::{Store, disk};
+
+/// The first communicators get their rings' pages at once, not by a fault every 32 ops. A job may
+/// have dozens more that are hardly used, and their pages would be wasted.
+const PREFAULTED_COMMS: u32 = 8;
+const PREFAULTED_SLOTS: usize = 4096;
 
 pub(crate) struct CommState {
     pub birth: Birth,
@@ -96,6 +103,10 @@ impl CommState {
             section,
             annex,
         };
+        if state.serial <= PREFAULTED_COMMS {
+            let ring = CommHeader::WORDS + capacity.min(PREFAULTED_SLOTS) * OpSlot::WORDS;
+            disk::advise(&section[..ring], disk::Advice::AboutToWrite);
+        }
         state.publish(&members);
         state.reports.store(config.reports_rank(&state.info.library, state.global_rank()), Relaxed);
         state.publish_weight();

@@ -121,7 +121,7 @@ impl ActiveOp {
     #[inline]
     pub fn started_at(&mut self, ns: u64) {
         if let Some(live) = self.live().filter(|live| live.started == 0) {
-            live.started = live.state().recorder.clock.scale.ticks(ns).max(1);
+            live.started = live.state().recorder.clock.ticks_in(ns);
             live.slot.iter().for_each(|slot| slot.set_started(live.started));
         }
     }
@@ -194,8 +194,11 @@ impl ActiveOp {
     }
 
     /// As [`finish`](Self::finish), with times that a GPU measured.
+    #[inline(always)]
     pub fn finish_timed(self, timing: Timing) -> WorkResult {
-        self.end(&End { timing: Some(&timing), ..End::new(WorkResult::Success) })
+        ManuallyDrop::new(self)
+            .live()
+            .map_or(WorkResult::Success, |live| live.finish_timed(&timing))
     }
 
     /// As [`finish`](Self::finish), for an op that ended at some unknown moment before now.
@@ -213,6 +216,12 @@ impl ActiveOp {
     /// As [`fail`](Self::fail), with the cause in words. Other ops are left alone.
     pub fn fail_with(self, result: WorkResult, code: i32, message: &str) -> WorkResult {
         self.end(&End { code, message, ..End::new(result) })
+    }
+
+    /// Ends it as `CommError` without failing the communicator: for a call that was turned down
+    /// for its arguments, after which the job can go on. Nothing is logged or dumped.
+    pub fn refuse(self, code: i32) -> WorkResult {
+        self.end(&End { code, refused: true, ..End::new(WorkResult::CommError) })
     }
 
     /// Gives up the handle and leaves the op unfinished in the record. It is no longer watched.

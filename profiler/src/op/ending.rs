@@ -15,12 +15,13 @@ pub(super) struct End<'a> {
     pub message: &'a str,
     pub timing: Option<&'a Timing>,
     pub observed: bool,
+    pub refused: bool,
 }
 
 impl End<'_> {
     #[inline]
     pub fn new(result: WorkResult) -> Self {
-        Self { result, code: 0, message: "", timing: None, observed: false }
+        Self { result, code: 0, message: "", timing: None, observed: false, refused: false }
     }
 }
 
@@ -33,6 +34,19 @@ impl Live {
             return WorkResult::Success;
         }
         self.finish_at(now)
+    }
+
+    #[inline]
+    pub(super) fn finish_timed(&mut self, timing: &Timing) -> WorkResult {
+        if let (None, None, Some(slot)) = (&self.trace, self.logged, self.slot) {
+            let clock = &self.state().recorder.clock;
+            let started = clock.ticks_in(timing.started_ns);
+            slot.set_started(started);
+            if slot.succeed(self.ticket, started + clock.ticks_in(timing.running_ns)) {
+                return WorkResult::Success;
+            }
+        }
+        self.end(&End { timing: Some(&{ *timing }), ..End::new(WorkResult::Success) })
     }
 
     #[inline(never)]
@@ -117,10 +131,10 @@ impl Live {
     /// Takes a GPU's times in place of the host's, and gives the end for the sample and for the
     /// ring. A sample never starts before its begin; the ring keeps the GPU's own timeline.
     fn adopt(&mut self, timing: &Timing) -> (u64, u64) {
-        let scale = self.state().recorder.clock.scale;
-        let given = scale.ticks(timing.started_ns).max(1);
+        let clock = &self.state().recorder.clock;
+        let given = clock.ticks_in(timing.started_ns);
         let started = given.max(self.begin);
-        let after = |ns: u64| started.saturating_add(scale.ticks(ns));
+        let after = |ns: u64| started.saturating_add(clock.ticks_in(ns));
         self.started = started;
         self.slot.iter().for_each(|slot| slot.set_started(given));
         for (stored, measured) in
@@ -130,7 +144,7 @@ impl Live {
                 *stored = PhaseTicks {
                     first: after(first),
                     last: after(last),
-                    total: scale.ticks(total),
+                    total: clock.ticks_in(total),
                 };
             }
         }
@@ -141,7 +155,7 @@ impl Live {
     #[cold]
     fn note_failure(&self, result: WorkResult, end: &End<'_>) -> Ending {
         self.slot.iter().for_each(|slot| slot.set_error_code(end.code));
-        if !matches!(result, WorkResult::Timeout | WorkResult::CommError) {
+        if end.refused || !matches!(result, WorkResult::Timeout | WorkResult::CommError) {
             return Ending::NONE;
         }
         let op = self.slot.and_then(|slot| slot.read());

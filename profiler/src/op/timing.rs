@@ -16,6 +16,7 @@ pub struct Timing {
 impl Timing {
     /// `started_ns` is on the clock of [`Profiler::now_ns`](crate::Profiler::now_ns).
     /// A start before the op's begin counts as no time in the queue.
+    #[inline]
     pub fn new(timer: Timer, started_ns: u64, running_ns: u64) -> Self {
         Self { timer, started_ns, running_ns, phases: [None; 3] }
     }

@@ -59,7 +59,7 @@ pub(crate) unsafe fn words_of(map: &MmapRaw) -> &'static [AtomicU64] {
     unsafe { std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / 8) }
 }
 
-/// Gives advice on the whole pages among these words of a shared file mapping.
+/// Gives advice on the whole pages among these words. `DoneWith` is for file mappings only.
 pub(crate) fn advise(words: &[AtomicU64], advice: Advice) {
     // SAFETY: the call takes no pointers.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;

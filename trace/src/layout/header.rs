@@ -101,12 +101,6 @@ impl TickScale {
     pub fn ns(self, ticks: u64) -> u64 {
         u64::try_from((u128::from(ticks) * u128::from(self.0)) >> 32).unwrap_or(u64::MAX)
     }
-
-    /// Nanoseconds as ticks, rounded up so that `ns` gives them back.
-    pub fn ticks(self, ns: u64) -> u64 {
-        let ticks = (u128::from(ns) << 32).div_ceil(u128::from(self.0.max(1)));
-        u64::try_from(ticks).unwrap_or(u64::MAX)
-    }
 }
 
 /// Pairs of ticks and wall time: the first, and a ring of the latest.

@@ -1,0 +1,17 @@
+//! The profiler as an embedding library sees it.
+
+mod call_log;
+mod child;
+mod cost;
+mod crash;
+mod damage;
+mod disk;
+mod dumps;
+mod formats;
+mod identity;
+mod phases;
+mod reporters;
+mod ring;
+mod sampling;
+mod support;
+mod watchdog;
