@@ -26,6 +26,7 @@ use self::layout::{MAX_RANKS, MAX_THREADS, Params, WINDOW_BYTES};
 use self::mesh::{Mesh, Shared, gather};
 use self::monitor::Monitor;
 use self::plan::{Limits, Plan};
+use self::submission::Target;
 #[cfg(feature = "nccl")]
 pub(crate) use self::{
     allocation::{Allocation, Crowd},
@@ -35,7 +36,7 @@ pub(crate) use self::{
     gpu::{Gpu, unavailable},
     memory::DeviceMemory,
     queue::Queue,
-    submission::{Submission, Target},
+    submission::Submission,
 };
 use crate::host::{Host, Signature};
 use crate::transport::{Completion, Identity, Memory, Region, Request, Setup, Transport};
@@ -146,8 +147,7 @@ impl Cuda {
 
     #[inline]
     fn submit(&self, request: &Request<'_>, done: Option<Completion>) -> Result<(), Error> {
-        let entered = self.origin.gpu.context.enter().map_err(Error::from);
-        let (_inside, target) = match entered.and_then(|it| Ok((it, self.queue.target(request)?))) {
+        let (_inside, target) = match self.queue.enter(request) {
             Ok(found) => found,
             Err(error) => return Err(self.queue.break_at(request, error, done)),
         };
@@ -311,8 +311,7 @@ impl Transport for Cuda {
     }
 
     fn refuse(&self, request: &Request<'_>, error: &Error) {
-        let entered = self.origin.gpu.context.enter().map_err(Error::from);
-        match entered.and_then(|it| Ok((it, self.queue.target(request)?))) {
+        match self.queue.enter(request) {
             Ok((_inside, target)) => self.refuse_on(target, request, error),
             Err(error) => drop(self.queue.break_at(request, error, None)),
         }

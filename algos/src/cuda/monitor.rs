@@ -96,14 +96,25 @@ impl Monitor {
         }
     }
 
+    /// Adds to a timeout the ranks that it is owed to.
+    fn timed_out(&self, what: &str) -> Error {
+        let absent = self.waiting_on();
+        if absent.is_empty() {
+            let message =
+                format!("{what}; the stream of rank {} may be held up by other work", self.rank);
+            return Error::naming(ErrorKind::Timeout, vec![self.rank], message);
+        }
+        let message = format!("{what}; it was waiting for {}", ranks_text(&absent));
+        Error::naming(ErrorKind::Timeout, absent, message)
+    }
+
     /// A graph's replay has no ticket, so nothing else would time it out without the profiler.
     fn time_out_replay(&self, watch: &mut Watch) {
         if watch.waiting.is_some_and(|(_, since)| since.elapsed() > self.timeout) {
-            let (absent, name, timeout) = (self.waiting_on(), &self.name, span(self.timeout));
-            let who = ranks_text(&absent);
-            let message =
-                format!("a graph's op on {name:?} timed out after {timeout}, waiting for {who}");
-            self.host.fail(Error::naming(ErrorKind::Timeout, absent, message));
+            let (name, timeout) = (&self.name, span(self.timeout));
+            self.host.fail(
+                self.timed_out(&format!("a graph's op on {name:?} timed out after {timeout}")),
+            );
             self.release_kernel(watch);
         }
     }
@@ -169,9 +180,10 @@ impl Engine for Monitor {
 
     fn abort(&self, error: Error) {
         // An op that is past its time is released whatever else has happened.
-        let earlier_cause = self.cause().is_some() && error.kind() != ErrorKind::Timeout;
-        self.host.fail(error);
-        if !earlier_cause {
+        let is_timeout = error.kind() == ErrorKind::Timeout;
+        let releases = is_timeout || self.cause().is_none();
+        self.host.fail(if is_timeout { self.timed_out(error.message()) } else { error });
+        if releases {
             self.release_kernel(&mut self.watch.lock());
         }
     }

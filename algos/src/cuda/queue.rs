@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,6 @@ use parking_lot::{Mutex, ReentrantMutex};
 
 use super::gpu::Gpu;
 use super::staging::{Scratch, Staged};
-use crate::host::ranks_text;
 use crate::transport::{Completion, Memory};
 use crate::{Error, ErrorKind};
 
@@ -46,7 +45,8 @@ pub(crate) trait Engine: Send + Sync {
     /// and driver calls. Never called on two threads at once.
     fn watch(&self, thorough: bool, idle: bool) -> Option<Error>;
 
-    /// Fails the communicator, unless it has a cause of failure already.
+    /// Fails the communicator, unless it has a cause of failure already. The watchdog calls this,
+    /// so it makes no driver call.
     fn abort(&self, error: Error);
 
     /// The first cause of failure. Ops already launched may still succeed.
@@ -69,8 +69,8 @@ pub(super) struct Pending {
 }
 
 /// What has become of the ops so far. The profiler reads it too.
-#[derive(Default)]
 struct Outcome {
+    engine: Weak<dyn Engine>,
     succeeded: AtomicU64,
     /// Why no later ticket ever will.
     failure: OnceLock<Error>,
@@ -79,8 +79,10 @@ struct Outcome {
 }
 
 impl Progress for Outcome {
+    /// It asks the engine, so that a flush has the ops that the watcher has yet to see.
     fn succeeded(&self) -> u64 {
-        self.succeeded.load(Acquire)
+        let engine = self.engine.upgrade().filter(|_| self.failure.get().is_none());
+        engine.map_or_else(|| self.succeeded.load(Acquire), |engine| engine.finished())
     }
 
     fn failure(&self) -> Option<(WorkResult, i32, &str)> {
@@ -96,6 +98,7 @@ pub(crate) struct Queue {
     pub gpu: &'static Gpu,
     pub stream: Stream,
     owns_stream: bool,
+    process: u32,
     name: String,
     pub(super) engine: Arc<dyn Engine>,
     pub(super) timer: OnceLock<GpuTimer>,
@@ -125,8 +128,11 @@ impl Queue {
         let _inside = gpu.context.enter_beside_captures()?;
         // SAFETY: the builder's caller promised that its stream outlives the communicator.
         let given = stream.map(|stream| unsafe { Stream::from_raw(stream) });
+        let (succeeded, failure, waiting_on) = Default::default();
+        let outcome = Outcome { engine: Arc::downgrade(&engine), succeeded, failure, waiting_on };
         Ok(Arc::new(Self {
             gpu,
+            process: std::process::id(),
             stream: given.map_or_else(Stream::create, Ok)?,
             owns_stream: given.is_none(),
             name: name.into(),
@@ -137,7 +143,7 @@ impl Queue {
             unlaunched: OnceLock::new(),
             scratch: Scratch::default(),
             captured: Mutex::default(),
-            outcome: Arc::default(),
+            outcome: Arc::new(outcome),
             retiring: Mutex::new(Instant::now()),
             watcher: Mutex::default(),
             closed: AtomicBool::new(false),
@@ -194,7 +200,7 @@ impl Queue {
 
     fn retire_and_check(&self, thorough: bool) -> Result<(), Error> {
         self.retire()?;
-        let succeeded = self.outcome.succeeded();
+        let succeeded = self.outcome.succeeded.load(Acquire);
         if let Some((_, error)) = self.unlaunched.get().filter(|(at, _)| *at == succeeded + 1) {
             self.engine.abort(error.clone());
             return Err(self.engine.cause().unwrap_or_else(|| error.clone()));
@@ -246,20 +252,12 @@ impl Queue {
         Some(Error::new(ErrorKind::Timeout, message))
     }
 
-    /// Fails the communicator. A timeout gains the ranks that were being waited for.
     pub fn abort(&self, error: Error) {
         if self.unlaunched.get().is_some() && error.kind() == ErrorKind::System {
             // The watchdog is passing on our own report. The earlier ops can still finish.
             return;
         }
-        let absent = self.engine.waiting_on();
-        self.engine.abort(match error.kind() {
-            ErrorKind::Timeout if !absent.is_empty() => {
-                let message = format!("{error}, waiting for {}", ranks_text(&absent));
-                Error::naming(ErrorKind::Timeout, absent, message)
-            }
-            _ => error,
-        });
+        self.engine.abort(error);
     }
 
     /// The communicator's first failure.
@@ -287,7 +285,7 @@ impl Queue {
     }
 
     pub fn wait_for(&self, ticket: u64) -> Result<(), Error> {
-        self.wait_until(|| Ok(self.outcome.succeeded() >= ticket))
+        self.wait_until(|| Ok(self.outcome.succeeded.load(Acquire) >= ticket))
     }
 
     /// Waits for every op so far, and for the stream, which may hold replays of graphs.
@@ -313,6 +311,10 @@ impl Queue {
     }
 
     pub fn close(&self) {
+        // A forked child has no watcher, whose share of the queue then keeps it from being dropped.
+        if self.process != std::process::id() {
+            return;
+        }
         // The error has reached the ops that it failed.
         let _ = self.wait_for_stream();
         self.closed.store(true, Release);

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
-use collscope_profiler::gpu::driver::Stream;
+use collscope_profiler::gpu::driver::{Entered, Stream};
 use collscope_profiler::gpu::{GpuOp, GpuTimer, Launch, Report};
 use parking_lot::ReentrantMutexGuard;
 
@@ -12,7 +12,7 @@ use super::memory::DeviceMemory;
 use super::queue::{Pending, Queue};
 use super::staging::{Staged, on_host};
 use crate::Error;
-use crate::transport::{Completion, Place, Region, Request};
+use crate::transport::{Completion, Memory, Place, Region, Request};
 
 /// An op that is recorded and about to be launched.
 pub(crate) struct Submission<'a> {
@@ -28,7 +28,7 @@ pub(crate) struct Submission<'a> {
     _turn: ReentrantMutexGuard<'a, Cell<u64>>,
 }
 
-/// A call that has passed [`Queue::check`].
+/// Where a call goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Target {
     pub stream: Stream,
@@ -40,12 +40,13 @@ impl Queue {
         self.timer.get().expect("attached before any op")
     }
 
-    /// Where the call goes. The queue's context must be current.
+    /// Makes the GPU's context current, and finds where the call goes.
     #[inline]
-    pub fn target(&self, request: &Request<'_>) -> Result<Target, Error> {
+    pub fn enter(&self, request: &Request<'_>) -> Result<(Entered, Target), Error> {
+        let inside = self.gpu.context.enter()?;
         // SAFETY: whoever named the stream promised that it outlives the op.
         let stream = request.stream.map_or(self.stream, |raw| unsafe { Stream::from_raw(raw) });
-        Ok(Target { stream, capturing: stream.is_capturing()? })
+        Ok((inside, Target { stream, capturing: stream.is_capturing()? }))
     }
 
     /// Why a call that suits every backend must be refused on a GPU, if it must.
@@ -148,7 +149,7 @@ impl Queue {
 
     /// Keeps a `Buffer` alive, since the op outlasts the call that borrows it.
     #[inline]
-    fn hold(self: &Arc<Self>, region: &Region<'_>) -> Option<Arc<dyn crate::transport::Memory>> {
+    fn hold(self: &Arc<Self>, region: &Region<'_>) -> Option<Arc<dyn Memory>> {
         DeviceMemory::of(region)?.used_by(self);
         if let Place::Buffer(memory) = region.place { Some(memory.clone()) } else { None }
     }

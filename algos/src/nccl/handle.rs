@@ -125,8 +125,6 @@ impl Engine for Handle {
     }
 
     fn abort(&self, error: Error) {
-        // Ops that have finished by now did succeed.
-        self.finished();
         if self.cause.set(error).is_err() {
             return;
         }

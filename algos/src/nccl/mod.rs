@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use collscope_profiler::Communicator;
-use collscope_profiler::gpu::driver::Stream;
+use collscope_profiler::gpu::driver::{Stream, sys};
 use collscope_trace::{DType, OpKind, ReduceOp};
 use zerocopy::IntoBytes;
 
@@ -21,8 +21,8 @@ use self::calls::{Caller, is_native};
 use self::handle::{Handle, in_background};
 pub(crate) use self::library::Library;
 use self::library::UniqueId;
-use crate::cuda::{Allocation, Crowd, DeviceMemory, Engine, Gpu, Queue, Submission, Target, span};
-use crate::transport::{Completion, Identity, Memory, Request, Setup, Transport, downcast};
+use crate::cuda::{Allocation, Crowd, DeviceMemory, Engine, Gpu, Queue, Submission, span};
+use crate::transport::{Completion, Identity, Memory, Place, Request, Setup, Transport, downcast};
 use crate::{Algo, Backend, Comm, Error, ErrorKind};
 
 const NO_COLOR: c_int = -1;
@@ -70,7 +70,6 @@ fn gather<const N: usize>(
     size: u32,
     mine: [i64; N],
 ) -> Result<Vec<[i64; N]>, Error> {
-    use collscope_profiler::gpu::driver::sys::cuStreamDestroy_v2;
     let mut all = vec![[0; N]; size as usize];
     let (own, whole) = (size_of_val(&mine), size_of_val(all.as_slice()));
     let memory = Allocation::private(gpu, own + whole)?;
@@ -84,7 +83,7 @@ fn gather<const N: usize>(
             library.check("ncclAllGather", code)
         });
         let waited = stream.synchronize();
-        cuStreamDestroy_v2(stream.raw());
+        sys::cuStreamDestroy_v2(stream.raw());
         gathered.and(waited.map_err(Error::from))?;
         gpu.download(all.as_mut_ptr().cast(), output, whole)?;
     }
@@ -147,9 +146,7 @@ impl Nccl {
         request: &Request<'_>,
         done: Option<Completion>,
     ) -> Result<Submission<'_>, Error> {
-        let entered = self.origin.gpu.context.enter().map_err(Error::from);
-        let found = entered.and_then(|it| Ok((it, self.queue.target(request)?)));
-        let (_inside, target): (_, Target) = match found {
+        let (_inside, target) = match self.queue.enter(request) {
             Ok(found) => found,
             Err(error) => return Err(self.queue.break_at(request, error, done)),
         };
@@ -204,7 +201,7 @@ impl Nccl {
 /// Its sends and receives would race. Host memory is staged, so that can be in place.
 fn overlap(request: &Request<'_>) -> Option<Error> {
     let Request { kind, input, output, .. } = request;
-    let on_device = input.on_device() || matches!(input.place, crate::transport::Place::Raw);
+    let on_device = input.on_device() || matches!(input.place, Place::Raw);
     let in_place = on_device && input.bytes > 0 && input.address == output.address;
     let why = "the nccl backend cannot run alltoall in place in device memory";
     (*kind == OpKind::AllToAll && in_place).then(|| Error::new(ErrorKind::Unsupported, why))

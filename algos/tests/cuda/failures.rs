@@ -123,7 +123,7 @@ fn a_rank_whose_stream_is_held_up_times_out_and_touches_nothing_afterwards() {
         let stream = device::stream_of(comm.stream().unwrap());
         let gate = (comm.rank() == 1).then(|| spinner.block(stream));
         let error = finish(&comm, sum(&mut values, 100_000).timeout(SHORT)).unwrap_err();
-        assert_eq!(error.result(), WorkResult::Timeout);
+        assert_eq!((error.result(), error.ranks()), (WorkResult::Timeout, &[1][..]), "{error}");
         if gate.is_none() {
             assert_released(&comm);
         }

@@ -1,14 +1,14 @@
 //! GPU timing as an outside library uses it, around a kernel that knows nothing of the profiler.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
 use collscope_algos::{Backend, DType, OpKind, WorkResult};
 use collscope_profiler::gpu::GpuTimer;
 use collscope_profiler::gpu::driver::{Entered, Stream};
-use collscope_profiler::{CommInfo, Communicator, Op};
+use collscope_profiler::{CommInfo, Communicator, Config, Hooks, Op, OpInfo, Profiler};
 use collscope_trace::Timer;
 
 use crate::device::{self, Graph, Spinner};
@@ -138,6 +138,54 @@ fn each_of_a_thousand_replays_is_an_op_with_its_own_count() {
     assert_eq!(seqs, (0..1000).step_by(7).collect::<Vec<_>>());
     assert!(samples.iter().all(|it| it.timer == Timer::GpuClock && it.running_ns >= 18_000));
     assert_eq!(counts(&library.job).1, 0);
+}
+
+#[test]
+fn a_collector_that_falls_behind_drops_samples_but_no_op() {
+    /// Holds the collector up in the first op that it begins.
+    struct Stall(Arc<Barrier>);
+
+    impl Hooks for Stall {
+        fn op_begin(&self, op: &OpInfo<'_>) {
+            if op.seq == 0 {
+                self.0.wait();
+            }
+        }
+    }
+
+    let _gpu = gpu();
+    let (mut job, all_replayed) = (job(1), Arc::new(Barrier::new(2)));
+    job.profiler = Profiler::builder(Config::default()).hooks(Stall(all_replayed.clone())).build();
+    let library = Library::new(job);
+    let graph =
+        Graph::capture(library.stream, || (0..10).for_each(|_| library.reduce(Duration::ZERO)));
+    (0..500).for_each(|_| graph.launch(library.stream));
+    library.finish();
+    all_replayed.wait();
+    eventually(|| counts(&library.job) == (4096, 904));
+    assert_eq!(library.comm.next_seq(), 5000);
+}
+
+#[test]
+fn each_replay_of_a_group_is_a_group_with_one_decision() {
+    let _gpu = gpu();
+    let library = Library::new(job(2));
+    // Receives run one ahead of sends, so on their own counts they would be sampled in turn.
+    library.run(Op::recv(1, DType::I32, 1), Duration::ZERO);
+    let graph = Graph::capture(library.stream, || {
+        let (group, stream) = (library.job.profiler.group(), library.stream.raw() as u64);
+        let ops = [Op::send(1, DType::I32, 1), Op::recv(1, DType::I32, 1)];
+        // SAFETY: the stream is never destroyed.
+        let ops = ops.map(|op| unsafe { library.timer.begin_in(&group, op, stream) });
+        library.spinner.spin(library.stream, Duration::ZERO);
+        ops.into_iter().for_each(|op| op.end());
+    });
+    (0..4).for_each(|_| graph.launch(library.stream));
+    let samples = samples(&library.finish().profiler);
+    let seqs = |kind| {
+        samples.iter().filter(move |it| it.kind == kind).map(|it| it.seq).collect::<Vec<_>>()
+    };
+    assert_eq!((seqs(OpKind::Send), seqs(OpKind::Recv)), (vec![0, 2], vec![0, 1, 3]));
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod flights;
 mod inbox;
 mod log;
 mod measure;
+mod open;
 mod saved;
 mod timer;
 

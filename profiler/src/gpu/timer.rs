@@ -1,4 +1,4 @@
-//! The part of GPU timing that runs on the op's thread.
+//! What a library calls to have its launches timed.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,11 +9,12 @@ use parking_lot::Mutex;
 
 use super::device::Device;
 use super::driver::{Context, Stream};
-use super::inbox::{Inbox, Message, Pair, Signal, Trouble};
-use super::log::{Log, Report, SITES, SLOTS};
+use super::inbox::{Inbox, Message, Signal};
+use super::log::{Log, Report};
+use super::open::{How, Open, begin};
 use super::saved::SavedOp;
 use super::{GpuError, collector};
-use crate::{ActiveOp, Communicator, Group, Op};
+use crate::{Communicator, Group, Op};
 
 /// Records and times one communicator's ops on CUDA streams.
 ///
@@ -200,166 +201,6 @@ impl fmt::Debug for GpuTimer {
     }
 }
 
-impl Shared {
-    #[cold]
-    fn note(&self, error: GpuError) {
-        self.inbox.lock().trouble.get_or_insert(Trouble::Driver(error));
-    }
-
-    /// Makes a driver call in the timer's context. Returns whether it worked.
-    #[inline]
-    fn attempt(&self, call: impl FnOnce() -> Result<(), GpuError>) -> bool {
-        let result = self.device.context.enter().and_then(|_inside| call());
-        result.map_err(|error| self.note(error)).is_ok()
-    }
-}
-
-#[track_caller]
-#[inline]
-fn begin(comm: &Communicator, op: Op<'_>, group: Option<&Group>) -> ActiveOp {
-    match group {
-        Some(group) => group.begin(comm, op),
-        None => comm.begin(op),
-    }
-}
-
-#[derive(Clone, Copy)]
-struct How {
-    stream: Stream,
-    capturing: bool,
-    ticket: Option<u64>,
-    stamps_itself: bool,
-}
-
-enum Kind {
-    Direct { op: ActiveOp, issued_ns: u64, pair: Option<Pair> },
-    Deferred,
-    Captured,
-}
-
-struct Open<'a> {
-    shared: &'a Shared,
-    how: How,
-    /// The op's slot, or its number among the captured ones.
-    site: u32,
-    token: u32,
-    kind: Kind,
-    /// Whether the GPU will write the op to the log.
-    logged: bool,
-}
-
-impl<'a> Open<'a> {
-    #[track_caller]
-    #[inline]
-    fn new(
-        comm: &Communicator,
-        shared: &'a Shared,
-        op: Op<'_>,
-        group: Option<&Group>,
-        how: How,
-    ) -> Option<Self> {
-        if how.capturing || shared.has_graphs.load(Relaxed) {
-            return Self::logged(comm, shared, op, group, how);
-        }
-        let mut op = begin(comm, op, group);
-        let mut inbox = shared.inbox.lock();
-        let Some((site, token)) = inbox.take_slot() else {
-            drop(inbox);
-            op.drop_sample();
-            return None;
-        };
-        let mut pair = op.is_traced().then(|| inbox.pairs.pop()).flatten();
-        drop(inbox);
-        let issued_ns = if pair.is_some() { comm.profiler().now_ns() } else { 0 };
-        if let Some(failed) = pair.take_if(|pair| !shared.attempt(|| pair.start.record(how.stream)))
-        {
-            shared.inbox.lock().pairs.push(failed);
-        }
-        if op.is_traced() && pair.is_none() {
-            op.drop_sample();
-        }
-        let logged = how.stamps_itself && pair.is_some();
-        Some(Self { shared, how, site, token, kind: Kind::Direct { op, issued_ns, pair }, logged })
-    }
-
-    /// An op that the collector begins when the GPU starts it. The application launches graphs
-    /// without telling us, so only the GPU knows the order of replays and other ops.
-    #[track_caller]
-    fn logged(
-        comm: &Communicator,
-        shared: &'a Shared,
-        op: Op<'_>,
-        group: Option<&Group>,
-        how: How,
-    ) -> Option<Self> {
-        let mut inbox = shared.inbox.lock();
-        let (site, token, kind) = if how.capturing {
-            if SLOTS + inbox.sites == SITES {
-                inbox.trouble.get_or_insert(Trouble::TooManyCaptured);
-                return None;
-            }
-            shared.has_graphs.store(true, Relaxed);
-            inbox.messages.push(Message::Captured(SavedOp::captured(op, group)));
-            inbox.sites += 1;
-            (SLOTS + inbox.sites - 1, 0, Kind::Captured)
-        } else {
-            let (slot, token) = inbox.take_slot()?;
-            let (op, issued_ns) = (SavedOp::issued(comm, op, group), comm.profiler().now_ns());
-            inbox.messages.push(Message::Deferred { slot, op, issued_ns });
-            (slot, token, Kind::Deferred)
-        };
-        drop(inbox);
-        let (kernel, report) = (shared.device.op_begin, shared.log.report(site));
-        // SAFETY: the kernel takes a report.
-        let stamp = || unsafe { kernel.launch(how.stream, (1, 1), &report) };
-        let logged = how.stamps_itself || shared.attempt(stamp);
-        Some(Self { shared, how, site, token, kind, logged })
-    }
-
-    #[inline]
-    fn close(self, failure: Option<(WorkResult, i32, &str)>) {
-        let Self { shared, how: How { stream, ticket, .. }, site: slot, token, .. } = self;
-        if self.logged && !self.how.stamps_itself {
-            // SAFETY: the kernel takes a report.
-            let stamp =
-                || unsafe { shared.device.op_end.launch(stream, (1, 1), &shared.log.report(slot)) };
-            shared.attempt(stamp);
-        }
-        let signal = || {
-            // SAFETY: it is the address of a mark.
-            let mark =
-                || unsafe { shared.device.mark(stream, shared.log.mark_address(slot), token) };
-            match ticket {
-                Some(ticket) => Signal::Ticket(ticket),
-                None if shared.attempt(mark) => Signal::Mark(token),
-                None => Signal::Never,
-            }
-        };
-        let message = match (self.kind, failure) {
-            (Kind::Direct { op, pair, .. }, Some((result, code, message))) => {
-                op.fail_with(result, code, message);
-                Message::Unused { slot, pair }
-            }
-            (Kind::Direct { mut op, issued_ns, mut pair }, None) => {
-                if let Some(failed) =
-                    pair.take_if(|pair| !shared.attempt(|| pair.stop.record(stream)))
-                {
-                    shared.inbox.lock().pairs.push(failed);
-                    op.drop_sample();
-                }
-                Message::Launched { slot, op, issued_ns, signal: signal(), pair }
-            }
-            (Kind::Deferred, _) => {
-                let verdict = failure.map(|(result, code, message)| (result, code, message.into()));
-                Message::Concluded { slot, signal: signal(), verdict }
-            }
-            (Kind::Captured, Some(_)) => Message::Voided { site: slot },
-            (Kind::Captured, None) => return,
-        };
-        shared.inbox.lock().messages.push(message);
-    }
-}
-
 /// An op between [`GpuTimer::begin`] and the end of its launch. Dropped, its result is unknown.
 #[must_use = "end the op once it is launched"]
 pub struct GpuOp<'a>(Option<Open<'a>>);
@@ -389,8 +230,7 @@ impl GpuOp<'_> {
     #[doc(hidden)]
     #[inline]
     pub fn report(&self) -> Report {
-        let logged = self.0.as_ref().filter(|open| open.logged);
-        logged.map(|open| open.shared.log.report(open.site)).unwrap_or_default()
+        self.0.as_ref().and_then(Open::report).unwrap_or_default()
     }
 }
 
