@@ -1,0 +1,133 @@
+//! Which record sits at each place of each communicator.
+
+use collscope_trace::Job;
+use collscope_trace::job::{Comm, CommId, Member};
+
+use crate::replay::ledger::Ledger;
+use crate::report::words;
+
+/// A place in a communicator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Seat {
+    /// An index into [`Job::ranks`].
+    pub rank: usize,
+    /// `None` when the rank's record does not mention the communicator.
+    pub member: Option<u32>,
+}
+
+impl Seat {
+    pub fn member_in(self, job: &Job) -> Option<&Member> {
+        Some(&job.ranks()[self.rank].members[self.member? as usize])
+    }
+}
+
+pub struct Layout {
+    /// Each communicator's seats, or why it cannot be rebuilt.
+    comms: Vec<Result<Vec<Seat>, String>>,
+    /// By rank and member.
+    places: Vec<Vec<Option<u32>>>,
+}
+
+impl Layout {
+    pub fn new(job: &Job, ledger: &mut Ledger) -> Self {
+        let mut holders = vec![Vec::new(); job.comms().len()];
+        let mut used = vec![false; job.comms().len()];
+        for (rank, record) in job.ranks().iter().enumerate() {
+            for (member, at) in record.members.iter().zip(0..) {
+                holders[member.comm.0 as usize].push(Seat { rank, member: Some(at) });
+            }
+            record.ops.iter().for_each(|op| used[record.member_of(op).comm.0 as usize] = true);
+        }
+        let mut places: Vec<_> = job.ranks().iter().map(|r| vec![None; r.members.len()]).collect();
+        let mut comms = Vec::new();
+        for ((comm, holders), used) in job.comms().iter().zip(holders).zip(used) {
+            let seats = seat(job, comm, &holders);
+            for (seat, place) in seats.iter().flatten().zip(0..) {
+                if let Some(member) = seat.member {
+                    places[seat.rank][member as usize] = Some(place);
+                }
+            }
+            if used && seats.is_ok() {
+                note_guesses(job, comm, &holders, ledger);
+            }
+            comms.push(seats);
+        }
+        Self { comms, places }
+    }
+
+    pub fn seats(&self, comm: CommId) -> Result<&[Seat], &str> {
+        self.comms[comm.0 as usize].as_deref().map_err(String::as_str)
+    }
+
+    /// The communicators that can be rebuilt.
+    pub fn whole(&self) -> impl Iterator<Item = (CommId, &[Seat])> {
+        (0..self.comms.len() as u32)
+            .filter_map(|id| Some((CommId(id), self.seats(CommId(id)).ok()?)))
+    }
+
+    /// A rank's place in a communicator that can be rebuilt.
+    pub fn place(&self, rank: usize, member: u32) -> Option<u32> {
+        self.places[rank][member as usize]
+    }
+}
+
+fn seat(job: &Job, comm: &Comm, holders: &[Seat]) -> Result<Vec<Seat>, String> {
+    let name = words::name(comm.label());
+    let stated = |seat: &Seat| seat.member_in(job)?.comm_rank.map(|place| place as usize);
+    let least = holders.iter().filter_map(stated).map(|place| place + 1).max().unwrap_or(0);
+    let size = comm.size.map_or(least.max(holders.len()), |size| size as usize);
+    let contradiction = || format!("the records contradict each other on the ranks of {name:?}");
+    if size == 0
+        || least > size
+        || holders.len() > size
+        || !holders.is_sorted_by(|a, b| a.rank < b.rank)
+    {
+        return Err(contradiction());
+    }
+    let lacking = |have: usize| {
+        let size = words::counted(size, "rank");
+        format!("{name:?} has {size}, but the log has the calls of only {have}")
+    };
+    if holders.len() + comm.ranks.len() < size {
+        return Err(lacking(holders.len()));
+    }
+
+    let mut seats: Vec<Option<Seat>> = vec![None; size];
+    for (holder, place) in holders.iter().filter_map(|holder| Some((holder, stated(holder)?))) {
+        if seats[place].replace(*holder).is_some() {
+            return Err(contradiction());
+        }
+    }
+    let mut unplaced: Vec<Seat> = holders.iter().copied().filter(|h| stated(h).is_none()).collect();
+    for (seat, global) in seats.iter_mut().zip(&comm.ranks).filter(|(seat, _)| seat.is_none()) {
+        let rank = global.and_then(|n| job.ranks().binary_search_by_key(&n, |r| r.rank).ok());
+        let Some(rank) = rank else { continue };
+        match unplaced.binary_search_by_key(&rank, |holder| holder.rank) {
+            Ok(at) => *seat = Some(unplaced.remove(at)),
+            Err(_) => *seat = Some(Seat { rank, member: None }),
+        }
+    }
+    let mut unplaced = unplaced.into_iter();
+    let seats: Vec<Seat> =
+        seats.into_iter().filter_map(|s| s.or_else(|| unplaced.next())).collect();
+    let mut ranks: Vec<usize> = seats.iter().map(|seat| seat.rank).collect();
+    ranks.sort_unstable();
+    if unplaced.next().is_some() || !ranks.is_sorted_by(|a, b| a < b) {
+        return Err(contradiction());
+    }
+    if seats.len() < size { Err(lacking(seats.len())) } else { Ok(seats) }
+}
+
+fn note_guesses(job: &Job, comm: &Comm, holders: &[Seat], ledger: &mut Ledger) {
+    let placed = |seat: &Seat| seat.member_in(job).is_some_and(|m| m.comm_rank.is_some());
+    if comm.unidentified {
+        ledger.note(
+            "the log does not say which ranks share a communicator: assumed from sizes and order",
+        );
+    } else if comm.size.is_none() {
+        ledger.note("the log does not list every group's ranks: assumed to be those that used it");
+    }
+    if !holders.iter().all(placed) && comm.ranks.iter().flatten().count() < holders.len() {
+        ledger.note("the log lacks ranks' places in a communicator: assumed to be in rank order");
+    }
+}

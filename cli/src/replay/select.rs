@@ -1,0 +1,106 @@
+//! `--comm`: cuts a job down to one communicator.
+
+use anyhow::{Result, bail};
+use collscope_trace::Job;
+use collscope_trace::job::{Comm, CommId, EventKind, JobBuilder, Rank};
+
+use crate::report::words;
+
+const MOST_LISTED: usize = 20;
+
+/// The job with only the calls on the communicator that has this id or name.
+pub fn only(job: Job, wanted: &str) -> Result<Job> {
+    let id = find(&job, wanted)?;
+    let comm = job.comm(id).clone();
+    let mut ranks = std::mem::take(job.into_builder().ranks_mut());
+    let mut builder = JobBuilder::default();
+    let kept = builder.comm(&comm.library, &comm.id);
+    ranks.iter_mut().for_each(|rank| keep(rank, id, kept));
+
+    // Ranks keep their numbers, so that a diagnosis names the right ones. It must not take the
+    // gaps between them for lost records, unless the communicator does lack some.
+    let holders = ranks.iter().filter(|rank| !rank.members.is_empty()).count();
+    if comm.size.is_none_or(|size| holders >= size as usize) {
+        let (highest, source) = ranks.last().map(|rank| (rank.rank, rank.source)).unzip();
+        let absent = |number: &u32| ranks.binary_search_by_key(number, |rank| rank.rank).is_err();
+        let gaps = (0..highest.unwrap_or(0)).filter(absent);
+        builder.ranks_mut().extend(gaps.filter_map(|number| Some(Rank::new(number, source?))));
+    }
+    builder.ranks_mut().extend(ranks);
+    *builder.comm_mut(kept) = Comm { parent: None, ..comm };
+    Ok(builder.finish())
+}
+
+fn keep(rank: &mut Rank, comm: CommId, as_comm: CommId) {
+    let kept = rank.members.iter().position(|member| member.comm == comm).map(|at| at as u32);
+    rank.members = kept.map(|at| rank.members.swap_remove(at as usize)).into_iter().collect();
+    rank.members.iter_mut().for_each(|member| member.comm = as_comm);
+    rank.ops.retain(|op| Some(op.member) == kept);
+    rank.ops.iter_mut().for_each(|op| op.member = 0);
+    // Only to be counted. The rest is about communicators that are no longer there.
+    rank.events.retain(|event| match event.kind {
+        EventKind::Register { member, .. } | EventKind::Deregister { member, .. } => {
+            Some(member) == kept
+        }
+        _ => false,
+    });
+}
+
+fn find(job: &Job, wanted: &str) -> Result<CommId> {
+    let plain = |id: &str| {
+        let id = id.trim().to_ascii_lowercase();
+        id.strip_prefix("0x").unwrap_or(&id).trim_start_matches('0').to_owned()
+    };
+    let in_library = |comm: &Comm| wanted.strip_prefix(&*comm.library)?.strip_prefix(':');
+    let tests: [&dyn Fn(&Comm) -> bool; 4] = [
+        &|comm| *comm.id == *wanted,
+        &|comm| comm.name.as_deref() == Some(wanted),
+        &|comm| in_library(comm).is_some_and(|rest| *comm.id == *rest || comm.label() == rest),
+        &|comm| !plain(wanted).is_empty() && plain(&comm.id) == plain(wanted),
+    ];
+    for test in tests {
+        let found = job.comms().iter().zip(0..).filter(|(comm, _)| test(comm));
+        match &found.map(|(_, id)| CommId(id)).collect::<Vec<_>>()[..] {
+            [] => {}
+            [only] => return Ok(*only),
+            several => bail!(
+                "--comm {wanted:?} could be any of these; give its id:\n{}",
+                list(job, several.iter().copied())
+            ),
+        }
+    }
+    bail!("--comm {wanted:?}: there is no such communicator. The log has:\n{}", listing(job))
+}
+
+/// A line for each of the job's communicators, the smallest first.
+pub fn listing(job: &Job) -> String {
+    list(job, (0..job.comms().len() as u32).map(CommId))
+}
+
+fn list(job: &Job, ids: impl Iterator<Item = CommId>) -> String {
+    let mut ranks = vec![Vec::new(); job.comms().len()];
+    for rank in job.ranks() {
+        rank.members.iter().for_each(|member| ranks[member.comm.0 as usize].push(rank.rank));
+    }
+    let size = |id: CommId| job.comm(id).size.map_or(ranks[id.0 as usize].len(), |n| n as usize);
+    let mut ids: Vec<CommId> = ids.collect();
+    ids.sort_by_key(|&id| size(id));
+    let line = |&id: &CommId| {
+        let comm = job.comm(id);
+        let shared = job.comms().iter().filter(|other| other.id == comm.id).count() > 1;
+        let library = if shared { format!("{}:", comm.library) } else { String::new() };
+        let name = comm.name.as_deref().map(|name| format!(" ({})", words::name(name)));
+        let (size, ranks) =
+            (words::counted(size(id), "rank"), words::ranks(&ranks[id.0 as usize], 4));
+        format!(
+            "  {library}{}{}: {size}, with records of {ranks}",
+            comm.id,
+            name.unwrap_or_default()
+        )
+    };
+    let mut lines: Vec<String> = ids.iter().take(MOST_LISTED).map(line).collect();
+    if ids.len() > MOST_LISTED {
+        lines.push(format!("  and {} more", words::count((ids.len() - MOST_LISTED) as u64)));
+    }
+    lines.join("\n")
+}
