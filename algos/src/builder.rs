@@ -26,6 +26,7 @@ pub struct CommBuilder {
     timeout: Option<Duration>,
     connect_timeout: Option<Duration>,
     sampling_weight: Option<i64>,
+    always_spin: bool,
     device: Option<u32>,
     stream: Option<u64>,
     mpi_comm: Option<usize>,
@@ -83,6 +84,12 @@ impl CommBuilder {
     /// Traces one op in `weight`, whatever the settings say.
     pub fn sampling_weight(self, weight: i64) -> Self {
         Self { sampling_weight: Some(weight), ..self }
+    }
+
+    /// Lets tests on a small machine take the paths of a large one. All ranks must agree.
+    #[doc(hidden)]
+    pub fn assume_a_cpu_each(self, assume: bool) -> Self {
+        Self { always_spin: assume, ..self }
     }
 
     /// The CUDA device. The default follows from the rank.
@@ -158,6 +165,7 @@ impl CommBuilder {
             global_rank: self.global_rank.or(launcher.as_ref().map(|launcher| launcher.rank)),
             launcher,
             threads,
+            always_spin: self.always_spin,
             timeout: self.timeout.unwrap_or(profiler.config().timeout),
             connect_timeout: self.connect_timeout.unwrap_or(profiler.config().connect_timeout),
             profiler,

@@ -91,9 +91,7 @@ impl Comm {
                     WorkResult::Timeout => ErrorKind::Timeout,
                     _ => ErrorKind::from_code(failure.code()),
                 };
-                // A refused call leaves the communicator usable.
-                let refusal = matches!(kind, ErrorKind::InvalidArgument | ErrorKind::Unsupported);
-                if let (Some(transport), false) = (&*to_abort.lock(), refusal) {
+                if let Some(transport) = &*to_abort.lock() {
                     transport.abort(Error::new(kind, failure.message()));
                 }
             })

@@ -38,19 +38,15 @@ pub(crate) struct Request<'a> {
 
 impl<'a> Request<'a> {
     /// What the profiler is told.
-    #[inline]
+    #[inline(always)]
     pub fn op(&self) -> Op<'a> {
-        let (count, dtype, peer) = (self.count, self.dtype, self.peer);
-        let mut op = match (self.kind, self.counts) {
-            (_, Some([send, recv])) => Op::all_to_all_v(send, recv, dtype),
-            (OpKind::Broadcast, _) => Op::broadcast(count, dtype, peer),
-            (OpKind::Reduce, _) => Op::reduce(count, dtype, peer),
-            (OpKind::Gather, _) => Op::gather(count, dtype, peer),
-            (OpKind::Scatter, _) => Op::scatter(count, dtype, peer),
-            (OpKind::Send, _) => Op::send(count, dtype, peer),
-            (OpKind::Recv, _) => Op::recv(count, dtype, peer),
-            (kind, _) => Op::new(kind, count, dtype),
+        let mut op = match self.counts {
+            Some([send, recv]) => Op::all_to_all_v(send, recv, self.dtype),
+            None => Op::new(self.kind, self.count, self.dtype),
         };
+        if self.kind.has_root() || self.kind.is_p2p() {
+            op = op.peer(self.peer);
+        }
         op = op.algo(self.algo_label).caller(self.caller);
         if self.kind.reduces() {
             op = op.reduction(self.reduction);

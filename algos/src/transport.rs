@@ -29,6 +29,8 @@ pub(crate) struct Setup {
     pub launcher: Option<Launcher>,
     /// Every rank is a thread of this process.
     pub threads: bool,
+    /// Waits spin even with more ranks than CPUs.
+    pub always_spin: bool,
     pub profiler: Profiler,
     pub timeout: Duration,
     pub connect_timeout: Duration,
@@ -104,7 +106,7 @@ pub(crate) trait Transport: Any + Send + Sync {
     /// Records a collective that this rank refuses to run. A backend that can should tell the
     /// peers, so that none pairs its own call with this rank's next. The buffers are not valid.
     fn refuse(&self, request: &Request<'_>, error: &Error) {
-        fail_op(request.begin(), error);
+        request.begin().refuse(error.code());
     }
 
     /// Zeroed memory, aligned to at least 16 bytes even when `bytes` is 0.

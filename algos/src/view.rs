@@ -126,14 +126,22 @@ impl<'a> Region<'a> {
         Self { bytes: self.bytes & !(dtype.size() - 1), ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(crate) fn elements(self, Range { start, end }: Range<usize>, dtype: DType) -> Self {
         let len = self.bytes >> dtype.size().trailing_zeros();
-        assert!(start <= end && end <= len, "range {start}..{end} of a buffer of {len} elements");
+        if start > end || end > len {
+            out_of_bounds(start, end, len);
+        }
         let address = self.address + (start * dtype.size()) as u64;
         Self { address, bytes: (end - start) * dtype.size(), place: self.place }
     }
+}
+
+#[cold]
+#[track_caller]
+fn out_of_bounds(start: usize, end: usize, len: usize) -> ! {
+    panic!("range {start}..{end} of a buffer of {len} elements");
 }
 
 impl From<InPlace> for Input<'_> {

@@ -90,7 +90,7 @@ impl Host {
         let all = exchange(&end, &own, Purpose::Connect { start, limit: setup.connect_timeout })?;
         let allowed = |byte: usize| all.iter().fold(0, |bits, rank| bits | rank.cpus[byte]);
         let cpus: u32 = (0..own.cpus.len()).map(|byte| allowed(byte).count_ones()).sum();
-        end.pace.crowded = end.size > cpus as usize;
+        end.pace.crowded = end.size > cpus as usize && !setup.always_spin;
         Ok(Self::new(end, all[0].id, all.iter().map(|rank| rank.global_rank as u32).collect()))
     }
 
@@ -250,7 +250,7 @@ impl Transport for Host {
         let mut args = unsafe { Args::of(request) };
         args.rare = Some(Box::new(Rare::Refusal(error.clone())));
         let ticket = self.end.take_ticket(&args);
-        fail_op(request.begin(), error);
+        request.begin().refuse(error.code());
         // The caller is told of its own fault; the next call reports any other.
         let _ = run_alone(&Task::new(&self.end, args, ticket, None, true));
     }

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::reference::{self, DTYPES};
-use crate::support::{on_each, seeded, world};
+use crate::support::{builder, on_each, seeded, world};
 
 const VARIANTS: [(OpKind, Algo); 12] = [
     (OpKind::AllReduce, Algo::Direct),
@@ -154,9 +154,10 @@ proptest! {
     #[test]
     fn short_collectives_match_the_reference(
         size in 1..=8u32,
+        cpu_each: bool,
         cases in prop::collection::vec(case(prop_oneof![0..4usize, 0..70usize, 0..3000usize]), 24),
     ) {
-        check(&world(size), &cases);
+        check(&builder().assume_a_cpu_each(cpu_each).connect_threads(size).unwrap(), &cases);
     }
 }
 
@@ -166,9 +167,10 @@ proptest! {
     #[test]
     fn collectives_of_many_chunks_match_the_reference(
         size in 2..=5u32,
+        cpu_each: bool,
         cases in prop::collection::vec(case(8_000..90_000usize), 6),
     ) {
-        check(&world(size), &cases);
+        check(&builder().assume_a_cpu_each(cpu_each).connect_threads(size).unwrap(), &cases);
     }
 }
 
@@ -179,9 +181,10 @@ proptest! {
     #[ignore = "slow in a debug build"]
     fn collectives_match_the_reference_at_length(
         size in 1..=8u32,
+        cpu_each: bool,
         cases in prop::collection::vec(case((0..19u32).prop_flat_map(|bits| 0..2usize.pow(bits))), 16),
     ) {
-        check(&world(size), &cases);
+        check(&builder().assume_a_cpu_each(cpu_each).connect_threads(size).unwrap(), &cases);
     }
 }
 

@@ -5,7 +5,7 @@ use std::thread;
 use collscope_algos::ReduceOp::{Max, Sum};
 use collscope_algos::{Algo, Call, CallGroup, Comm, Error, ErrorKind, InPlace, WorkResult};
 
-use crate::support::{BRIEF, assert_says, on_each, world};
+use crate::support::{BRIEF, assert_says, builder, on_each, world};
 
 /// Every rank must fail with one error, and then go on failing with it.
 fn common_error(comms: &[Comm], rank: impl Fn(&Comm) -> Result<(), Error> + Sync) -> Error {
@@ -33,8 +33,9 @@ fn every_kind_of_disagreement_names_both_sides() {
         (|c| c.barrier(), "rank 2 called barrier"),
         (|c| c.split("", None, 0).map(drop), "rank 2 called split"),
     ];
-    for (odd_call, text) in odd_calls {
-        let error = common_error(&world(3), |comm| {
+    for (index, (odd_call, text)) in odd_calls.into_iter().enumerate() {
+        let comms = builder().assume_a_cpu_each(index % 2 == 0).connect_threads(3).unwrap();
+        let error = common_error(&comms, |comm| {
             comm.barrier().unwrap();
             let mut output = [0f32; 8];
             let result = if comm.rank() == 2 {

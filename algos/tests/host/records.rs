@@ -20,7 +20,7 @@ fn recorded(size: u32, settings: &[(&str, &str)], rank: impl Fn(&Comm) + Sync) -
     on_each(&Comm::builder().profiler(&profiler).connect_threads(size).unwrap(), rank);
     drop(profiler);
 
-    let (mut job, files) = (JobBuilder::default(), record::files_in(dir.path(), false).unwrap());
+    let (mut job, files) = (JobBuilder::default(), record::files_in(dir.path()).unwrap());
     record::load(&files, &LoadOptions { samples: true, ..Default::default() }, &mut job, &|_| {});
     let job = job.finish();
     assert_eq!(job.ranks().len(), size as usize);
@@ -119,12 +119,12 @@ fn an_op_that_ranks_disagree_on_is_in_every_record_with_its_own_arguments() {
 }
 
 #[test]
-fn refused_calls_are_recorded_and_the_watchdog_lets_the_job_go_on() {
+fn refused_calls_are_recorded_and_the_job_goes_on() {
     let job = recorded(2, &[], |comm| {
         comm.all_reduce(&[1u8; 3], &mut [0u8; 4], Sum).unwrap_err();
         comm.broadcast(InPlace, &mut [0u8; 4], u32::MAX).unwrap_err();
         comm.all_to_all_v(&[0u8; 1], &[usize::MAX, 2, 3], &mut [0u8; 1], &[]).unwrap_err();
-        std::thread::sleep(BRIEF);
+        assert!(comm.recorder().failure().is_none());
         comm.barrier().unwrap();
     });
     for rank in job.ranks() {
