@@ -70,7 +70,7 @@ fn job(ranks: u32, shape: Shape) -> Job {
 }
 
 fn main() {
-    println!("{OPS} ops a rank; the best of three runs");
+    println!("by ranks, each with {OPS} ops; the best of three runs");
     for shape in [Shape::Healthy, Shape::Missing, Shape::Mismatch, Shape::Unreported] {
         let [(small, verdict), (large, _)] = [256, 2560].map(|ranks| {
             let job = job(ranks, shape);
@@ -82,8 +82,6 @@ fn main() {
             (0..3).map(run).min_by_key(|run| run.0).expect("there are three runs")
         });
         let (shape, ratio) = (format!("{shape:?}"), large.as_secs_f64() / small.as_secs_f64());
-        println!(
-            "{shape:<11}{verdict:<13} 256 ranks {small:>7.1?}   2560 ranks {large:>7.1?}   {ratio:.1}x"
-        );
+        println!("{shape:<11}{verdict:<13} 256: {small:>7.1?}   2560: {large:>7.1?}   {ratio:.1}x");
     }
 }

@@ -94,6 +94,11 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
     /// Ranks by the op that they died in, or else the first they lack where most ranks wait.
     fn by_meeting(&self, ranks: &[usize]) -> Vec<(usize, Vec<usize>)> {
         let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        let unknown = self
+            .graph
+            .stuck()
+            .flat_map(|(id, meeting)| meeting.unknown.iter().map(move |&rank| (rank, id)));
+        let unknown_in: BTreeMap<usize, usize> = unknown.collect();
         for &rank in ranks {
             let waiters = |&&id: &&usize| self.graph.meetings[id].inside.len();
             let awaiting = self.graph.awaited_by[rank].iter();
@@ -101,12 +106,9 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
                 awaiting.clone().rev().max_by_key(waiters).map(|&id| self.graph.meetings[id].lane);
             let in_lane = awaiting.filter(|&&id| Some(self.graph.meetings[id].lane) == lane);
             let fullest = in_lane.min_by_key(|&&id| self.graph.meetings[id].position);
-            if let Some(&id) = self.graph.waits[rank]
-                .first()
-                .filter(|_| self.graph.roles[rank] == Role::Dead)
-                .or(fullest)
-                .or(self.graph.waits[rank].first())
-            {
+            let own = self.graph.waits[rank].first();
+            let died_in = own.filter(|_| self.graph.roles[rank] == Role::Dead);
+            if let Some(&id) = died_in.or(fullest).or(own).or(unknown_in.get(&rank)) {
                 groups.entry(id).or_default().push(rank);
             }
         }

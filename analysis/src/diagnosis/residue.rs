@@ -56,6 +56,13 @@ impl<'a> Hang<'_, '_, 'a> {
     fn sudden_death(&self) -> Vec<Finding> {
         let (scene, graph, index) = (self.scene, &self.graph, self.scene.index);
         let error = self.began_with_an_error();
+        let named = sorted(graph.stuck().flat_map(|(_, meeting)| {
+            let failed =
+                meeting.inside.iter().filter_map(|(_, op)| op.filter(|op| has_failed(op.state)));
+            failed.filter_map(|op| tell::waits_on(scene, meeting, op))
+        }));
+        let is_named = |rank: &usize| named.binary_search(&index.rank(*rank).rank).is_ok();
+        let unaccounted = sorted(self.ends().flat_map(|(_, meeting)| &meeting.unknown));
         let died = |&rank: &usize| {
             let (as_of, stale) = (scene.as_of(rank), index.rank(rank).may_be_stale);
             let before_end = as_of.zip(scene.end).map(|(as_of, end)| end - as_of);
@@ -67,16 +74,20 @@ impl<'a> Hang<'_, '_, 'a> {
                 Some(ns) => scene.was_outlived(rank) && waited <= Some(ns),
                 None => false,
             };
-            let involved = graph.roles[rank] != Role::Bystander;
-            involved && scene.fell_silent(rank) && !scene.ranks[rank].behind && in_time
+            // A rank that publishes snapshots dies some way past its last one.
+            let involved = if scene.ranks[rank].behind {
+                stale
+                    && if error {
+                        is_named(&rank)
+                    } else {
+                        unaccounted.binary_search(&&rank).is_ok()
+                    }
+            } else {
+                graph.roles[rank] != Role::Bystander
+            };
+            involved && scene.fell_silent(rank) && in_time
         };
         let mut dead: Vec<usize> = (0..graph.roles.len()).filter(died).collect();
-        let named = sorted(graph.stuck().flat_map(|(_, meeting)| {
-            let failed =
-                meeting.inside.iter().filter_map(|(_, op)| op.filter(|op| has_failed(op.state)));
-            failed.filter_map(|op| tell::waits_on(scene, meeting, op))
-        }));
-        let is_named = |rank: &usize| named.binary_search(&index.rank(*rank).rank).is_ok();
         let mut others = Vec::new();
         if dead.iter().any(is_named) {
             (dead, others) = dead.into_iter().partition(is_named);

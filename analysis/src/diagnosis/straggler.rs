@@ -94,6 +94,8 @@ impl Record {
         let enough = match ops {
             0..5 => false,
             5..8 => blame_ns >= 5.0 * SIGNIFICANT_NS,
+            // Noise does not make one rank late every time, and by that much or for that long.
+            8..48 if late_ops == ops && (ops >= 16 || share >= 0.5) => true,
             8..48 => blame_ns >= SIGNIFICANT_NS,
             _ => true,
         };

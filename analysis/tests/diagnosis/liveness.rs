@@ -206,6 +206,39 @@ fn a_stale_snapshot_is_no_evidence_about_later_ops() {
 }
 
 #[test]
+fn a_rank_whose_snapshots_ceased_is_dead_if_the_library_says_so_or_it_has_long_been_silent() {
+    let cases = [
+        (ERROR, 120.0, Verdict::DeadRank),
+        (TIMEOUT, 600_000.0, Verdict::DeadRank),
+        (TIMEOUT, 2110.0, Verdict::Inconclusive),
+    ];
+    for (state, gave_up, verdict) in cases {
+        let mut job = started();
+        for rank in 0..3 {
+            job.timed(rank, state, 110.0, Some(gave_up)).waiting_on = Some(3);
+        }
+        job.fate(0..3, Liveness::Exited, gave_up + 5.0);
+        job.fate([3], Liveness::Silent, 41.0);
+        job.ranks[3].ops.truncate(4);
+        job.ranks[3].may_be_stale = true;
+        let (culprits, suspects) = [3].split_at(usize::from(verdict.is_fault()));
+        on_any_clocks(job, verdict, culprits, suspects);
+    }
+}
+
+#[test]
+fn dumps_taken_on_request_of_a_moving_job_show_it_running() {
+    let mut job = started();
+    job.ranks[0].ops.truncate(5);
+    job.timed(3, PENDING, 109.0, None);
+    for (rank, taken) in [(0, 52.0), (1, 102.0), (2, 108.0), (3, 109.5)] {
+        job.fate([rank], Liveness::Unknown, taken);
+        job.ranks[rank as usize].may_be_stale = true;
+    }
+    on_any_clocks(job, Verdict::Running, &[], &[]);
+}
+
+#[test]
 fn a_copy_of_a_record_from_earlier_in_the_run_does_not_look_like_a_death() {
     let mut job = started();
     job.fate(0..4, Liveness::Exited, 110.0);

@@ -32,6 +32,13 @@ fn the_cost_is_stated_and_must_pass_a_tenth_of_the_time() {
 }
 
 #[test]
+fn a_short_run_shows_a_straggler_only_if_it_is_late_every_time_or_loses_much() {
+    job(4, 20, |rank, _| when(rank == 2, 2.0)).expect(Verdict::Straggler, &[2], &[]);
+    job(4, 20, |rank, op| when(rank == 2 && op != 7, 2.0)).expect(Verdict::Healthy, &[], &[]);
+    job(4, 20, |rank, op| when(rank == 2 && op != 7, 9.0)).expect(Verdict::Straggler, &[2], &[]);
+}
+
+#[test]
 fn one_of_two_ranks_or_half_of_many_can_be_late() {
     job(2, 12, |rank, _| when(rank == 0, 20.0)).expect(Verdict::Straggler, &[0], &[]);
     job(8, 12, |rank, _| when(rank >= 4, 20.0)).expect(Verdict::Straggler, &[4, 5, 6, 7], &[]);
