@@ -7,6 +7,8 @@ use collscope_trace::layout::TickScale;
 #[derive(Clone)]
 pub(crate) struct Clock {
     source: quanta::Clock,
+    /// quanta reads the time-stamp counter, so that can be done here without a call.
+    is_tsc: bool,
     pub scale: TickScale,
     /// With 60 fractional bits, so that no op pays for a division.
     ticks_per_ns: u64,
@@ -16,16 +18,32 @@ static CLOCK: LazyLock<Clock> = LazyLock::new(|| {
     let source = quanta::Clock::new();
     let scale = TickScale(source.delta_as_nanos(0, 1 << 32).max(1));
     let ticks_per_ns = u64::try_from((1u128 << 92) / u128::from(scale.0)).unwrap_or(u64::MAX);
-    Clock { source, scale, ticks_per_ns }
+    let is_tsc = [tsc(), Some(source.raw()), tsc()].is_sorted();
+    Clock { source, is_tsc, scale, ticks_per_ns }
 });
+
+#[inline(always)]
+fn tsc() -> Option<u64> {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    let ticks = Some(unsafe { std::arch::x86_64::_rdtsc() });
+    #[cfg(not(target_arch = "x86_64"))]
+    let ticks = None;
+    ticks
+}
 
 impl Clock {
     pub fn get() -> &'static Self {
         &CLOCK
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ticks(&self) -> u64 {
+        self.is_tsc.then(tsc).flatten().unwrap_or_else(|| self.ticks_by_call())
+    }
+
+    #[cfg_attr(target_arch = "x86_64", cold)]
+    fn ticks_by_call(&self) -> u64 {
         self.source.raw()
     }
 

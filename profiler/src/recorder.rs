@@ -19,6 +19,7 @@ use crate::files::Complaint;
 use crate::hooks::HookList;
 use crate::label::NAMES;
 use crate::process::{Birth, host_name};
+use crate::spin::SpinLock;
 use crate::store::call_log::CallLog;
 use crate::store::{Store, disk};
 use crate::threads::Crew;
@@ -29,6 +30,8 @@ pub(crate) struct Recorder {
     pub birth: Birth,
     pub clock: Clock,
     pub samples: SampleRing<'static>,
+    /// The next entry of `samples`. Held while a sample is stored and counted.
+    pub sampling: SpinLock<usize>,
     pub call_log: Option<CallLog>,
     pub hooks: HookList,
     pub watchdog: Crew,
@@ -103,6 +106,7 @@ impl Recorder {
             birth,
             clock,
             samples,
+            sampling: SpinLock::new(0),
             call_log: None,
             hooks,
             watchdog: Crew::default(),

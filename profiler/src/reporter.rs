@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use collscope_trace::layout::Taken;
+
 use collscope_trace::record::SampleReader;
 
 use crate::Sample;
@@ -125,13 +125,9 @@ impl Feed {
         // Made after `end` was read, it knows all that these samples refer to.
         let mut reader: Option<SampleReader> = None;
         while next < end {
-            let (sample, after) = match ring.take(next) {
-                Taken::Sample(words) => (
-                    reader.get_or_insert_with(|| SampleReader::new(store.image())).decode(&words),
-                    next + 1,
-                ),
-                Taken::NotYet if next >= ring.range().start => return,
-                _ => (None, ring.range().start.max(next + 1)),
+            let (sample, after) = match ring.get(next) {
+                Some(words) => (reader.get_or_insert_with(|| SampleReader::new(store.image())).decode(&words), next + 1),
+                None => (None, ring.range().start.max(next + 1)),
             };
             if self.progress.next.compare_exchange(next, after, AcqRel, Acquire).is_err() {
                 return;

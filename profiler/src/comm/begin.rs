@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use collscope_trace::SizeClass;
-use collscope_trace::layout::{OpArgs, RowBlock, Wire, row_index};
+use collscope_trace::layout::{OpArgs, OpSlot, RowBlock, Wire, row_index};
 
 use super::CommState;
 use crate::label::site_number;
-use crate::op::{Live, Site, Trace};
+use crate::op::{Flags, Live, Site};
 use crate::store::totals;
 use crate::{ActiveOp, Group, Op, OpKind};
 
@@ -73,7 +73,7 @@ impl CommState {
         }
         issued.inspect(|issued| issued.publish(seq + 1));
         let row = totals::row_of(
-            self.store(),
+            || self.store(),
             &view.rows[row_index(op.kind, SizeClass::of(bytes))],
             op.algo,
         );
@@ -89,48 +89,50 @@ impl CommState {
             position.collective_count.set(count);
             (count, self.samplers[0].should_trace(count))
         };
-        let traced = (chosen | op.force | self.is_forced()) && self.reports.load(Relaxed);
-        if traced {
-            if chosen { &row.samples } else { &row.forced }.add(1);
-            if chosen && taken.is_none() {
-                row.dropped.add(1);
-            }
+        let wanted = chosen | op.force | self.is_forced();
+        let (slot, ticket) = taken.unzip();
+        let live = Live { state: NonNull::from(&**self), slot, ticket: ticket.unwrap_or(0), seq, begin, logged: None, flags: Flags::NONE };
+        if !wanted && !self.logs && slot.is_some() {
+            return ActiveOp(Some(live));
         }
-        let logged =
-            recorder.call_log.as_ref().and_then(|log| log.begin(self.serial, &{ args }, op.sizes));
-        drop(cursor);
 
-        let state = match taken {
-            Some(_) => Arc::as_ptr(self),
-            None => Arc::into_raw(self.clone()),
-        };
-        let trace = (traced && taken.is_some()).then(|| Trace {
-            // SAFETY: the row is in the state's own memory, which outlives the op's handle.
-            row: unsafe { &*std::ptr::from_ref::<RowBlock>(row) },
-            sample_count,
-            recv_count: op
-                .sizes
-                .map_or(0, |(_, recv)| recv.iter().fold(0, |sum, &n| sum.saturating_add(n as u64))),
-            bytes,
-            forced: !chosen,
-            dropped: false,
-            phases: Default::default(),
-        });
-        if trace.is_some() && !recorder.hooks.is_empty() {
-            self.call_hooks(&{ args }, &|hooks, op| hooks.op_begin(op));
+        let mut flags = Flags::NONE;
+        if wanted && self.reports.load(Relaxed) {
+            flags = self.begin_trace(slot, row, chosen, [sample_count, bytes], op.sizes);
         }
-        ActiveOp(Some(Live {
-            // SAFETY: it came from an `Arc`.
-            state: unsafe { NonNull::new_unchecked(state.cast_mut()) },
-            slot: taken.map(|(slot, _)| slot),
-            ticket: taken.map_or(0, |(_, ticket)| ticket),
-            seq,
-            begin,
-            started: 0,
-            logged,
-            open: 0,
-            trace,
-        }))
+        let logged = recorder.call_log.as_ref().and_then(|log| log.begin(self.serial, &{ args }, op.sizes));
+        drop(cursor);
+        let state = if slot.is_some() { live.state } else { self.share() };
+        let live = Live { state, logged, flags, ..live };
+        if flags.has(Flags::TRACED) {
+            live.hook(|hooks, op| hooks.op_begin(op));
+        }
+        ActiveOp(Some(live))
+    }
+
+    #[inline(always)]
+    fn begin_trace(
+        &self,
+        slot: Option<&OpSlot>,
+        row: &RowBlock,
+        chosen: bool,
+        [sample_count, bytes]: [u64; 2],
+        sizes: Option<(&[usize], &[usize])>,
+    ) -> Flags {
+        if chosen { &row.samples } else { &row.forced }.add(1);
+        let Some(slot) = slot else {
+            row.dropped.fetch_add(chosen.into(), Relaxed);
+            return Flags::NONE;
+        };
+        let sum = |counts: &[usize]| counts.iter().fold(0, |sum: u64, &n| sum.saturating_add(n as u64));
+        self.trace_of(slot).begin(row, sample_count, bytes, sizes.map_or(0, |(_, recv)| sum(recv)));
+        if chosen { Flags::TRACED } else { Flags::TRACED.and(Flags::FORCED) }
+    }
+
+    /// A pointer that owns a reference count.
+    #[cold]
+    fn share(self: &Arc<Self>) -> NonNull<Self> {
+        NonNull::new(Arc::into_raw(self.clone()).cast_mut()).expect("it came from an Arc")
     }
 
     #[cold]

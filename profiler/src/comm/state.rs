@@ -16,6 +16,7 @@ use collscope_trace::text::printable;
 use super::CommInfo;
 use super::builder::Options;
 use super::trouble::Trouble;
+use crate::op::Traces;
 use crate::process::{Birth, thread_id};
 use crate::recorder::Recorder;
 use crate::say::error;
@@ -30,11 +31,15 @@ const PREFAULTED_SLOTS: usize = 4096;
 
 pub(crate) struct CommState {
     pub birth: Birth,
-    /// Held while an op begins, and while a sample is counted.
+    /// Held while an op begins.
     pub ring: SpinLock<Cursor>,
     /// Its words live in the recorder's store, or in `annex`.
     pub view: CommView<'static>,
+    /// One for each slot.
+    pub traces: Traces,
     pub recorder: Arc<Recorder>,
+    /// The call log is on.
+    pub logs: bool,
     /// For collectives, and for sends and receives.
     pub samplers: [Sampler; 2],
     pub counter: Option<Arc<AtomicU64>>,
@@ -88,6 +93,8 @@ impl CommState {
             birth: recorder.birth,
             ring: SpinLock::new(Cursor::default()),
             view: CommView::new(section)?,
+            traces: Traces::new(capacity)?,
+            logs: recorder.call_log.is_some(),
             samplers: [sampler(), sampler()],
             counter: options.counter,
             timeout_ms: crate::op::timeout_ms(timeout),

@@ -3,13 +3,10 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
-
-use collscope_trace::layout::{OpSlot, PhaseTicks, RowBlock};
 
 use super::ending::End;
-use crate::comm::CommState;
-use crate::store::call_log::Place;
+use super::{Flags, Live};
+use crate::clock::Clock;
 use crate::{Phase, Timing, WorkResult};
 
 /// An op in flight. It may move to another thread, and ops may end in any order.
@@ -18,69 +15,6 @@ use crate::{Phase, Timing, WorkResult};
 #[must_use = "an op that is dropped ends as Unknown"]
 pub struct ActiveOp(pub(crate) Option<Live>);
 
-/// A held slot keeps the communicator's state alive: the watchdog lets go of it only when no slot
-/// is held. An op without a slot owns a reference count instead.
-pub(crate) struct Live {
-    pub state: NonNull<CommState>,
-    pub slot: Option<&'static OpSlot>,
-    pub ticket: u64,
-    pub seq: u64,
-    pub begin: u64,
-    /// 0 until it starts.
-    pub started: u64,
-    pub logged: Option<Place>,
-    /// A bit for each open phase.
-    pub open: u8,
-    pub trace: Option<Trace>,
-}
-
-// SAFETY: `CommState` is `Sync`, and lives as long as the handle, as explained above.
-unsafe impl Send for Live {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Live {}
-
-/// What only a traced op has.
-pub(crate) struct Trace {
-    pub row: &'static RowBlock,
-    pub sample_count: u64,
-    pub recv_count: u64,
-    pub bytes: u64,
-    pub forced: bool,
-    /// Its times will not be known.
-    pub dropped: bool,
-    /// While a phase is open, its `last` is when it was entered.
-    pub phases: [PhaseTicks; 3],
-}
-
-impl Live {
-    /// Not to be used once the slot is let go.
-    #[inline]
-    pub fn state<'a>(&self) -> &'a CommState {
-        // SAFETY: see the type's comment.
-        unsafe { self.state.as_ref() }
-    }
-
-    #[inline(never)]
-    fn time_phase_start(&mut self, phase: Phase) {
-        self.hook(|hooks, op| hooks.phase_start(op, phase));
-        let now = self.state().recorder.clock.ticks();
-        if let Some(trace) = &mut self.trace {
-            let times = &mut trace.phases[phase as usize];
-            (times.first, times.last) = (if times.first == 0 { now } else { times.first }, now);
-        }
-    }
-
-    #[inline(never)]
-    pub fn time_phase_end(&mut self, phase: Phase, now: u64) {
-        if let Some(trace) = &mut self.trace {
-            let times = &mut trace.phases[phase as usize];
-            times.total += now.saturating_sub(times.last);
-            times.last = now.max(times.last);
-        }
-        self.hook(|hooks, op| hooks.phase_end(op, phase));
-    }
-}
-
 impl ActiveOp {
     /// The op, unless it is not recorded or belongs to the parent of a fork.
     #[inline]
@@ -88,10 +22,15 @@ impl ActiveOp {
         self.0.as_mut().filter(|live| live.state().birth.is_here())
     }
 
+    #[inline(always)]
+    fn into_live(self) -> Option<Live> {
+        ManuallyDrop::new(self).live().copied()
+    }
+
     /// Whether the op is traced, so that costly context is worth gathering.
     #[inline]
     pub fn is_traced(&self) -> bool {
-        self.0.as_ref().is_some_and(|live| live.trace.is_some())
+        self.0.as_ref().is_some_and(|live| live.flags.has(Flags::TRACED))
     }
 
     /// Its position from 0 among the communicator's collectives; for a send or receive, among
@@ -110,46 +49,44 @@ impl ActiveOp {
     /// It leaves the queue and starts to run. Without this call it runs from its begin.
     #[inline]
     pub fn started(&mut self) {
-        if let Some(live) = self.live().filter(|live| live.started == 0) {
-            live.started = live.state().recorder.clock.ticks();
-            live.slot.iter().for_each(|slot| slot.set_started(live.started));
-        }
+        self.start(Clock::ticks);
     }
 
     /// As [`started`](Self::started), at a moment on the clock of
     /// [`Profiler::now_ns`](crate::Profiler::now_ns).
     #[inline]
     pub fn started_at(&mut self, ns: u64) {
-        if let Some(live) = self.live().filter(|live| live.started == 0) {
-            live.started = live.state().recorder.clock.ticks_in(ns);
-            live.slot.iter().for_each(|slot| slot.set_started(live.started));
+        self.start(|clock| clock.ticks_in(ns));
+    }
+
+    #[inline]
+    fn start(&mut self, when: impl FnOnce(&Clock) -> u64) {
+        let Some(live) = self.live() else { return };
+        if let Some(slot) = live.slot.filter(|slot| slot.started() == 0) {
+            slot.set_started(when(&live.state().recorder.clock));
         }
     }
 
     /// It enters a phase, unless it is in it. Only a traced op reads the clock.
     #[inline]
     pub fn start_phase(&mut self, phase: Phase) {
-        let Some(live) = self.live().filter(|live| live.open & 1 << phase.code() == 0) else {
-            return;
-        };
-        live.open |= 1 << phase.code();
-        live.slot.iter().for_each(|slot| slot.set_phase(Some(phase)));
-        if live.trace.is_some() {
+        let Some(live) = self.live().filter(|live| !live.flags.has(Flags::inside(phase))) else { return };
+        live.flags = live.flags.and(Flags::inside(phase));
+        live.slot.inspect(|slot| slot.set_phase(Some(phase)));
+        if live.flags.has(Flags::TRACED) {
             live.time_phase_start(phase);
+            live.flags = live.flags.and(Flags::PHASED);
         }
     }
 
     /// It leaves a phase, if it is in it.
     #[inline]
     pub fn end_phase(&mut self, phase: Phase) {
-        let Some(live) = self.live().filter(|live| live.open & 1 << phase.code() != 0) else {
-            return;
-        };
-        live.open &= !(1 << phase.code());
-        let latest = live.open.checked_ilog2().and_then(|code| Phase::from_code(code as u8));
-        live.slot.iter().for_each(|slot| slot.set_phase(latest));
-        if live.trace.is_some() {
-            live.time_phase_end(phase, live.state().recorder.clock.ticks());
+        let Some(live) = self.live().filter(|live| live.flags.has(Flags::inside(phase))) else { return };
+        live.flags = live.flags.without(Flags::inside(phase));
+        live.slot.inspect(|slot| slot.set_phase(live.flags.latest_phase()));
+        if live.flags.has(Flags::TRACED) {
+            live.time_phase_end(phase, None);
         }
     }
 
@@ -181,8 +118,8 @@ impl ActiveOp {
 
     /// Its times cannot be measured, so its sample counts as dropped.
     pub fn drop_sample(&mut self) {
-        if let Some(trace) = self.live().and_then(|live| live.trace.as_mut()) {
-            trace.dropped = true;
+        if let Some(live) = self.live() {
+            live.flags = live.flags.and(Flags::UNTIMED);
         }
     }
 
@@ -190,14 +127,13 @@ impl ActiveOp {
     /// that has timed out stays `Timeout`, and is recorded as having finished late.
     #[inline(always)]
     pub fn finish(self) -> WorkResult {
-        ManuallyDrop::new(self).live().map_or(WorkResult::Success, Live::finish)
+        self.into_live().map_or(WorkResult::Success, Live::finish)
     }
 
     /// As [`finish`](Self::finish), with times that a GPU measured.
     #[inline(always)]
     pub fn finish_timed(self, timing: Timing) -> WorkResult {
-        ManuallyDrop::new(self)
-            .live()
+        self.into_live()
             .map_or(WorkResult::Success, |live| live.finish_timed(&timing))
     }
 
@@ -226,11 +162,14 @@ impl ActiveOp {
 
     /// Gives up the handle and leaves the op unfinished in the record. It is no longer watched.
     pub fn abandon(self) {
-        ManuallyDrop::new(self).live().map(Live::abandon);
+        if let Some(live) = self.into_live() {
+            live.abandon();
+        }
     }
 
+    #[inline]
     fn end(self, end: &End<'_>) -> WorkResult {
-        ManuallyDrop::new(self).live().map_or(end.result, |live| live.end(end))
+        self.into_live().map_or(end.result, |live| live.end(end))
     }
 }
 

@@ -4,10 +4,13 @@ mod active;
 mod describe;
 mod ending;
 mod group;
+mod live;
 mod timing;
+mod trace;
 
 pub use active::{ActiveOp, PhaseScope};
-pub(crate) use active::{Live, Trace};
+pub(crate) use live::{Flags, Live};
+pub(crate) use trace::Traces;
 pub use describe::Op;
 #[cfg(feature = "cuda")]
 #[allow(unused_imports)]

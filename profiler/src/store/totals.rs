@@ -1,4 +1,5 @@
-//! Keeps the exact counts and the histograms. Callers hold the communicator's lock.
+//! Keeps the exact counts and the histograms. Rows are found under the communicator's lock, and
+//! samples are added under the recorder's.
 
 use std::sync::atomic::AtomicU64;
 
@@ -18,12 +19,12 @@ pub(crate) struct Measured {
 
 /// The row of an algorithm among those that hang from `first`.
 #[inline]
-pub(crate) fn row_of<'a>(store: Option<&'a Store>, first: &'a RowBlock, algo: u16) -> &'a RowBlock {
+pub(crate) fn row_of<'a>(store: impl FnOnce() -> Option<&'a Store>, first: &'a RowBlock, algo: u16) -> &'a RowBlock {
     let key = u64::from(algo) + 1;
-    if first.algo.get() == key { first } else { find_row(store, first, key) }
+    if first.algo.get() == key { first } else { find_row(store(), first, key) }
 }
 
-#[inline(never)]
+#[cold]
 fn find_row<'a>(store: Option<&'a Store>, first: &'a RowBlock, key: u64) -> &'a RowBlock {
     let mut row = first;
     while row.algo.get() != key {
@@ -49,7 +50,7 @@ fn follow<'a>(store: &'a Store, pointer: &AtomicU64, block: Block) -> Option<&'a
 }
 
 /// Adds a sample to a row. `None` if there was no room for it.
-#[inline]
+#[inline(always)]
 pub(crate) fn add_sample(store: &Store, row: &RowBlock, sample: &Measured) -> Option<()> {
     let latency = LatencyBlock::over(follow(store, &row.latency, Block::Latency)?)?;
     let bucket = bucket_of(sample.running);

@@ -24,7 +24,7 @@ pub use ring::{Cursor, Ending, Slot, SlotCopy, State, Word};
 pub use rows::{
     BUCKET_PAGE_WORDS, LatencyBlock, ROW_TABLE_WORDS, RowBlock, bucket_floor, bucket_of, row_index,
 };
-pub use samples::{PhaseTicks, SampleRing, SampleWords, Taken};
+pub use samples::{PhaseTicks, SampleRing, SampleWords};
 pub use words::{Image, Overlay, Text, Wire, optional};
 
 #[cfg(target_endian = "big")]

@@ -216,6 +216,12 @@ impl<W: Word, const N: usize> Slot<W, N> {
         std::array::from_fn(|index| self.args[index].load(Relaxed))
     }
 
+    /// For the op's handle: when it started to run, or 0.
+    #[inline]
+    pub fn started(&self) -> u64 {
+        self.started.load(Relaxed)
+    }
+
     /// For the op's handle: notes the phase that it is in.
     #[inline]
     pub fn set_phase(&self, phase: Option<Phase>) {
@@ -303,28 +309,28 @@ impl Cursor {
         &mut self,
         slots: &'a [Slot<W, N>],
     ) -> Option<(&'a Slot<W, N>, u64)> {
-        if !slots[self.index].is_free() && !self.search(slots) {
-            return None;
+        let mut slot = &slots[self.index];
+        if !slot.is_free() {
+            slot = self.search(slots)?;
         }
-        let slot = &slots[self.index];
         self.index = if self.index + 1 == slots.len() { 0 } else { self.index + 1 };
         self.ticket += 1;
         Some((slot, self.ticket))
     }
 
     #[cold]
-    fn search<W: Word, const N: usize>(&mut self, slots: &[Slot<W, N>]) -> bool {
+    fn search<'a, W: Word, const N: usize>(&mut self, slots: &'a [Slot<W, N>]) -> Option<&'a Slot<W, N>> {
         if self.skip_searches > 0 {
             self.skip_searches -= 1;
-            return false;
+            return None;
         }
         let free = (1..slots.len()).find(|step| slots[(self.index + step) % slots.len()].is_free());
         let Some(step) = free else {
             self.skip_searches = (slots.len() / 32) as u32;
-            return false;
+            return None;
         };
         self.index = (self.index + step) % slots.len();
         self.ticket += step as u64;
-        true
+        Some(&slots[self.index])
     }
 }

@@ -1,6 +1,6 @@
 //! The ring of a process's latest samples.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::Wire;
@@ -21,7 +21,7 @@ pub struct PhaseTicks {
 pub struct SampleWords {
     /// The serial of its communicator.
     pub comm: u64,
-    /// `result | timer << 8 | forced << 16`.
+    /// `result | timer << 8 | forced << 16`, and `HAS_PHASES`.
     pub outcome: u64,
     /// As [`OpArgs::what`](super::OpArgs::what).
     pub what: u64,
@@ -50,9 +50,14 @@ pub struct SampleWords {
 }
 
 const PAYLOAD: usize = 22;
+/// The words before the phases.
+const PLAIN: usize = 13;
 
 impl SampleWords {
-    #[inline]
+    /// The bit of `outcome` without which the words of the phases mean nothing.
+    pub const HAS_PHASES: u64 = 1 << 17;
+
+    #[inline(always)]
     fn pack(&self) -> [u64; PAYLOAD] {
         let Self { comm, outcome, what, labels, count, recv_count, seq, op_count, .. } = *self;
         let Self { sample_count, step, begin, started, end, phases: [a, b, c], .. } = *self;
@@ -68,6 +73,7 @@ impl SampleWords {
     fn unpack(words: [u64; PAYLOAD]) -> Self {
         let [comm, outcome, what, labels, count, recv_count, seq, op_count, rest @ ..] = words;
         let [sample_count, step, begin, started, end, times @ ..] = rest;
+        let times = if outcome & Self::HAS_PHASES == 0 { [0; 9] } else { times };
         let phases = [0, 3, 6].map(|at| PhaseTicks {
             first: times[at],
             last: times[at + 1],
@@ -82,25 +88,13 @@ impl SampleWords {
     }
 }
 
-/// What a reader found for one sample number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "nearly always the large one, and short-lived")]
-pub enum Taken {
-    /// The sample.
-    Sample(SampleWords),
-    /// Its writer has not finished.
-    NotYet,
-    /// A later sample has its place.
-    Gone,
-}
-
-/// Any thread may add a sample, and the oldest makes room.
+/// The oldest sample makes room for the next.
 ///
 /// ```text
 /// samples ever added | 7 unused | entry | entry ...        entry: stamp | SampleWords | unused
 /// ```
 ///
-/// Sample `n` is in entry `n % capacity`. Its stamp is `2n + 1` while it is written, then `2n + 2`.
+/// Sample `n` is in entry `n % capacity`. Its stamp is 0 while it is written, then `n + 1`.
 #[derive(Clone, Copy)]
 pub struct SampleRing<'a> {
     head: &'a AtomicU64,
@@ -132,34 +126,30 @@ impl<'a> SampleRing<'a> {
         head.saturating_sub(self.entries.len() as u64)..head
     }
 
-    /// Adds a sample.
-    #[inline]
-    pub fn push(&self, sample: &SampleWords) {
-        let number = self.head.fetch_add(1, Relaxed);
-        let entry = self.entry(number);
-        let stamp = entry[0].load(Relaxed);
-        // A writer that slept through a whole lap must not mix its words with another's.
-        let free = stamp.is_multiple_of(2) && stamp <= 2 * number;
-        if free && entry[0].compare_exchange(stamp, 2 * number + 1, Acquire, Relaxed).is_ok() {
-            fence(Release);
-            entry[1..].iter().zip(sample.pack()).for_each(|(word, value)| word.set(value));
-            entry[0].publish(2 * number + 2);
+    /// Adds a sample. Only one thread at a time may, and `index` is where it left off.
+    #[inline(always)]
+    pub fn push(&self, index: &mut usize, sample: &SampleWords) {
+        let (number, entry) = (self.head.get(), &self.entries[*index]);
+        *index = if *index + 1 == self.entries.len() { 0 } else { *index + 1 };
+        entry[0].set(0);
+        fence(Release);
+        let words = sample.pack();
+        let (plain, phases) = words.split_at(PLAIN);
+        entry[1..].iter().zip(plain).for_each(|(word, &value)| word.set(value));
+        if sample.outcome & SampleWords::HAS_PHASES != 0 {
+            entry[1 + PLAIN..].iter().zip(phases).for_each(|(word, &value)| word.set(value));
         }
+        entry[0].publish(number + 1);
+        self.head.publish(number + 1);
     }
 
-    /// Reads one sample.
-    pub fn take(&self, number: u64) -> Taken {
-        let entry = self.entry(number);
+    /// Reads one sample of its range, unless a later one has taken its place.
+    pub fn get(&self, number: u64) -> Option<SampleWords> {
+        let entry = &self.entries[number as usize % self.entries.len()];
         let stamp = entry[0].observe();
-        if stamp < 2 * number + 2 {
-            return Taken::NotYet;
-        }
         let words = std::array::from_fn(|index| entry[1 + index].get());
         fence(Acquire);
-        match stamp == 2 * number + 2 && entry[0].get() == stamp {
-            true => Taken::Sample(SampleWords::unpack(words)),
-            false => Taken::Gone,
-        }
+        (stamp == number + 1 && entry[0].get() == stamp).then(|| SampleWords::unpack(words))
     }
 
     /// Writes the samples that are whole into `out`, a copy of the section.
@@ -168,16 +158,11 @@ impl<'a> SampleRing<'a> {
         out.fill(0);
         out[0] = range.end;
         for number in range {
-            if let Taken::Sample(sample) = self.take(number) {
+            if let Some(sample) = self.get(number) {
                 let at = Self::words(number as usize % self.entries.len());
-                out[at] = 2 * number + 2;
+                out[at] = number + 1;
                 out[at + 1..][..PAYLOAD].copy_from_slice(&sample.pack());
             }
         }
-    }
-
-    #[inline]
-    fn entry(&self, number: u64) -> &'a [AtomicU64; SampleRing::ENTRY_WORDS] {
-        &self.entries[number as usize % self.entries.len()]
     }
 }
