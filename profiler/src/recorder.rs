@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use collscope_config::{Launcher, RecordMode};
@@ -187,16 +187,9 @@ impl Recorder {
         self.call_log.iter().for_each(|log| log.anchor(anchor));
     }
 
-    /// Makes sure that the record has the names up to this number.
-    #[inline]
-    pub fn need_name(&self, number: u16) {
-        if number > self.names_offered.load(Acquire) {
-            self.store_names(number);
-        }
-    }
-
+    /// Stores the names up to this number in the record, and gives the number that it has reached.
     #[cold]
-    fn store_names(&self, up_to: u16) {
+    pub fn need_name(&self, up_to: u16) -> u16 {
         let names = NAMES.lock();
         for before in self.names_offered.load(Relaxed)..up_to {
             let (text, line) = names.get(before + 1).unwrap_or_default();
@@ -204,8 +197,9 @@ impl Recorder {
             if self.names_stored.load(Relaxed) == before && self.names.push(text, line) {
                 self.names_stored.store(before + 1, Relaxed);
             }
-            self.names_offered.store(before + 1, Release);
+            self.names_offered.store(before + 1, Relaxed);
         }
+        self.names_offered.load(Relaxed)
     }
 
     /// A group's number, which is never 0.

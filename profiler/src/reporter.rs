@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-
 use collscope_trace::record::SampleReader;
 
 use crate::Sample;
@@ -126,7 +125,10 @@ impl Feed {
         let mut reader: Option<SampleReader> = None;
         while next < end {
             let (sample, after) = match ring.get(next) {
-                Some(words) => (reader.get_or_insert_with(|| SampleReader::new(store.image())).decode(&words), next + 1),
+                Some(words) => (
+                    reader.get_or_insert_with(|| SampleReader::new(store.image())).decode(&words),
+                    next + 1,
+                ),
                 None => (None, ring.range().start.max(next + 1)),
             };
             if self.progress.next.compare_exchange(next, after, AcqRel, Acquire).is_err() {

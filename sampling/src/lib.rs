@@ -10,4 +10,4 @@ mod sampler;
 
 pub use registry::{SamplingRegistry, library_key};
 pub use rule::SamplingMode;
-pub use sampler::Sampler;
+pub use sampler::{Memo, Sampler};

@@ -64,6 +64,26 @@ impl Weight {
     }
 }
 
+impl Weight {
+    /// The verdict on `count`, and how many counts from it on are sure to get the same.
+    pub fn run_from(self, mode: SamplingMode, count: u64) -> (bool, u64) {
+        if self.value <= 1 {
+            return (self.value == 1, u64::MAX);
+        }
+        let weight = self.value as u64;
+        let (window, place) = (count / weight, count % weight);
+        let traced = match mode {
+            SamplingMode::Modulo => 0,
+            SamplingMode::Stratified => high_product(hash(window), weight),
+        };
+        match place.cmp(&traced) {
+            std::cmp::Ordering::Less => (false, traced - place),
+            std::cmp::Ordering::Equal => (true, 1),
+            std::cmp::Ordering::Greater => (false, weight - place),
+        }
+    }
+}
+
 #[inline]
 fn high_product(a: u64, b: u64) -> u64 {
     ((u128::from(a) * u128::from(b)) >> 64) as u64

@@ -107,6 +107,39 @@ impl Sampler {
     }
 }
 
+/// A sampler's last answer, which holds for a run of counts. With it, most ops pay two comparisons
+/// for the rule. Use it with one sampler only.
+#[derive(Debug, Default)]
+pub struct Memo {
+    version: u64,
+    from: u64,
+    length: u64,
+    traced: bool,
+}
+
+impl Memo {
+    /// The same as [`Sampler::should_trace`].
+    #[inline]
+    pub fn should_trace(&mut self, sampler: &Sampler, count: u64) -> bool {
+        if count.wrapping_sub(self.from) >= self.length
+            || sampler.0.version.load(Relaxed) != self.version
+        {
+            self.renew(&sampler.0, count);
+        }
+        self.traced
+    }
+
+    #[cold]
+    fn renew(&mut self, shared: &Shared, count: u64) {
+        // A change that comes meanwhile leaves the version behind, so the next op asks again.
+        let version = shared.version.load(Acquire);
+        let (traced, length) = shared.weight_at(count).run_from(shared.mode, count);
+        let starts = shared.tables[version as usize % 2].iter().map(|slot| slot.from.load(Relaxed));
+        let end = starts.take_while(|&from| from > count).last().unwrap_or(u64::MAX);
+        *self = Self { version, from: count, length: length.min(end - count), traced };
+    }
+}
+
 impl fmt::Debug for Sampler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sampler").field("mode", &self.0.mode).field("spans", &self.0.spans).finish()

@@ -5,16 +5,31 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use collscope_sampling::Memo;
 use collscope_trace::SizeClass;
-use collscope_trace::layout::{OpArgs, OpSlot, RowBlock, Wire, row_index};
+use collscope_trace::layout::{Cursor, OpArgs, OpSlot, RowBlock, Wire, row_index};
 
 use super::CommState;
 use crate::label::site_number;
 use crate::op::{Flags, Live, Site};
+use crate::store::call_log::Place;
 use crate::store::totals;
-use crate::{ActiveOp, Group, Op, OpKind};
+use crate::{ActiveOp, Group, Hooks, Op, OpInfo, OpKind};
+
+/// What belongs to the thread whose turn it is to begin an op.
+#[derive(Default)]
+pub(crate) struct Turn {
+    cursor: Cursor,
+    /// The record has the names up to this number.
+    names: u16,
+    /// One for each sampler.
+    memos: [Memo; 2],
+}
+
+type Sizes<'a> = Option<(&'a [usize], &'a [usize])>;
 
 impl CommState {
+    /// Inlined, so that whatever a call site leaves out of its op costs nothing.
     #[inline(always)]
     pub fn begin(
         self: &Arc<Self>,
@@ -22,33 +37,39 @@ impl CommState {
         group: Option<&Group>,
         caller: &'static Location<'static>,
     ) -> ActiveOp {
-        let (recorder, view) = (&*self.recorder, &self.view);
-        let position = &view.header.position;
-        let begin = match op.issued_at {
-            Some(ns) => recorder.clock.ticks_in(ns),
-            None => recorder.clock.ticks(),
-        };
+        let view = &self.view;
+        let mut turn = self.turn.lock();
         let site = match op.site {
             Site::Caller => site_number(caller),
             Site::At(location) => site_number(location),
             Site::Nowhere => 0,
         };
-        recorder.need_name(site.max(op.algo).max(op.tag));
+        if site > turn.names || op.algo > turn.names || op.tag > turn.names {
+            turn.names = self.recorder.need_name(site.max(op.algo).max(op.tag));
+        }
         let bytes = op.kind.bytes(op.count, op.dtype, view.size());
-        let supplied =
-            op.sample_count.or_else(|| self.counter.as_ref().map(|counter| counter.load(Relaxed)));
-        let is_p2p = op.kind.is_p2p();
+        let first = &view.rows[row_index(op.kind, SizeClass::of(bytes))];
+        let row = totals::row_of(|| self.store(), first, op.algo);
+        row.ops.add(1);
+        row.bytes.add(bytes);
+
+        let position = &view.header.position;
         // A peer outside the communicator has no count; such a call is recorded as number 0.
-        let issued = match is_p2p {
+        let issued = match op.kind.is_p2p() {
             true => op.peer.and_then(|peer| {
                 view.p2p.get(2 * peer as usize + usize::from(op.kind == OpKind::Recv))
             }),
             false => Some(&position.collectives),
         };
-
-        let mut cursor = self.ring.lock();
         let seq = issued.map_or(0, Wire::get);
         let op_count = op.op_count.unwrap_or(seq);
+        let supplied =
+            op.sample_count.or_else(|| self.counter.as_ref().map(|counter| counter.load(Relaxed)));
+        let (sample_count, chosen) =
+            self.decide(&mut turn, op.kind, supplied.unwrap_or(op_count), group);
+
+        let taken = turn.cursor.next(view.slots);
+        let begin = op.issued_at.map_or_else(|| self.clock.ticks(), |ns| self.clock.ticks_in(ns));
         let args = OpArgs {
             what: OpArgs::what(op.kind, op.dtype, op.reduction, op.peer)
                 | op.stream.map_or(0, |_| OpArgs::HAS_STREAM),
@@ -63,81 +84,116 @@ impl CommState {
             group: group.map_or(0, |group| group.number.into()),
             peer_sizes: op.sizes.map_or(0, |(send, recv)| view.push_peer_sizes(send, recv)),
         };
-        let taken = cursor.next(view.slots);
-        match taken {
-            Some((slot, ticket)) => {
-                slot.fill(ticket, args.pack());
-                position.head.publish(ticket);
-            }
-            None => position.unrecorded.add(1),
-        }
-        issued.inspect(|issued| issued.publish(seq + 1));
-        let row = totals::row_of(
-            || self.store(),
-            &view.rows[row_index(op.kind, SizeClass::of(bytes))],
-            op.algo,
-        );
-        row.ops.add(1);
-        row.bytes.add(bytes);
-
-        let count = supplied.unwrap_or(op_count);
-        let (sample_count, chosen) = if is_p2p {
-            position.p2p_count.set(position.p2p_count.get().max(count));
-            let decide = || (count, self.samplers[1].should_trace(count));
-            group.map_or_else(decide, |group| *group.decision.get_or_init(decide))
-        } else {
-            position.collective_count.set(count);
-            (count, self.samplers[0].should_trace(count))
+        let Some((slot, ticket)) = taken else {
+            issued.inspect(|issued| issued.publish(seq + 1));
+            let (state, logged) = self.begin_without_slot(args, op.sizes, row, chosen);
+            return ActiveOp(Some(Live {
+                state,
+                slot: None,
+                ticket: 0,
+                seq,
+                begin,
+                logged,
+                flags: Flags::NONE,
+            }));
         };
-        let wanted = chosen | op.force | self.is_forced();
-        let (slot, ticket) = taken.unzip();
-        let live = Live { state: NonNull::from(&**self), slot, ticket: ticket.unwrap_or(0), seq, begin, logged: None, flags: Flags::NONE };
-        if !wanted && !self.logs && slot.is_some() {
-            return ActiveOp(Some(live));
-        }
+        slot.fill(ticket, args.pack());
+        position.head.publish(ticket);
+        issued.inspect(|issued| issued.publish(seq + 1));
 
-        let mut flags = Flags::NONE;
-        if wanted && self.reports.load(Relaxed) {
-            flags = self.begin_trace(slot, row, chosen, [sample_count, bytes], op.sizes);
+        let state = NonNull::from(&**self);
+        let mut live =
+            Live { state, slot: Some(slot), ticket, seq, begin, logged: None, flags: Flags::NONE };
+        if chosen || op.force || self.is_forced() {
+            std::hint::cold_path();
+            live.flags = self.begin_trace(slot, row, chosen, [sample_count, bytes], op.sizes);
         }
-        let logged = recorder.call_log.as_ref().and_then(|log| log.begin(self.serial, &{ args }, op.sizes));
-        drop(cursor);
-        let state = if slot.is_some() { live.state } else { self.share() };
-        let live = Live { state, logged, flags, ..live };
-        if flags.has(Flags::TRACED) {
+        if self.logs {
+            std::hint::cold_path();
+            live.logged = self.log_op(slot, op.sizes);
+        }
+        drop(turn);
+        if live.flags.has(Flags::TRACED) {
             live.hook(|hooks, op| hooks.op_begin(op));
         }
         ActiveOp(Some(live))
     }
 
+    /// The count that decides whether an op is traced, and the decision.
+    #[inline(always)]
+    fn decide(
+        &self,
+        turn: &mut Turn,
+        kind: OpKind,
+        count: u64,
+        group: Option<&Group>,
+    ) -> (u64, bool) {
+        let position = &self.view.header.position;
+        if !kind.is_p2p() {
+            position.collective_count.set(count);
+            return (count, turn.memos[0].should_trace(&self.samplers[0], count));
+        }
+        position.p2p_count.set(position.p2p_count.get().max(count));
+        let mut decide = || (count, turn.memos[1].should_trace(&self.samplers[1], count));
+        match group {
+            Some(group) => *group.decision.get_or_init(decide),
+            None => decide(),
+        }
+    }
+
     #[inline(always)]
     fn begin_trace(
         &self,
-        slot: Option<&OpSlot>,
+        slot: &OpSlot,
         row: &RowBlock,
         chosen: bool,
         [sample_count, bytes]: [u64; 2],
-        sizes: Option<(&[usize], &[usize])>,
+        sizes: Sizes<'_>,
     ) -> Flags {
-        if chosen { &row.samples } else { &row.forced }.add(1);
-        let Some(slot) = slot else {
-            row.dropped.fetch_add(chosen.into(), Relaxed);
+        if !self.reports.load(Relaxed) {
             return Flags::NONE;
-        };
-        let sum = |counts: &[usize]| counts.iter().fold(0, |sum: u64, &n| sum.saturating_add(n as u64));
+        }
+        if chosen { &row.samples } else { &row.forced }.add(1);
+        let sum =
+            |counts: &[usize]| counts.iter().fold(0, |sum: u64, &n| sum.saturating_add(n as u64));
         self.trace_of(slot).begin(row, sample_count, bytes, sizes.map_or(0, |(_, recv)| sum(recv)));
         if chosen { Flags::TRACED } else { Flags::TRACED.and(Flags::FORCED) }
     }
 
-    /// A pointer that owns a reference count.
+    #[inline(never)]
+    fn log_op(&self, slot: &OpSlot, sizes: Sizes<'_>) -> Option<Place> {
+        self.recorder.call_log.as_ref()?.begin(
+            self.serial,
+            &OpArgs::unpack(slot.held_args()),
+            sizes,
+        )
+    }
+
+    /// Unfinished ops fill the ring. The pointer owns a reference count.
     #[cold]
-    fn share(self: &Arc<Self>) -> NonNull<Self> {
-        NonNull::new(Arc::into_raw(self.clone()).cast_mut()).expect("it came from an Arc")
+    fn begin_without_slot(
+        self: &Arc<Self>,
+        args: OpArgs,
+        sizes: Sizes<'_>,
+        row: &RowBlock,
+        chosen: bool,
+    ) -> (NonNull<Self>, Option<Place>) {
+        self.view.header.position.unrecorded.add(1);
+        if chosen && self.reports.load(Relaxed) {
+            row.samples.add(1);
+            row.dropped.fetch_add(1, Relaxed);
+        }
+        let state =
+            NonNull::new(Arc::into_raw(self.clone()).cast_mut()).expect("it came from an Arc");
+        (
+            state,
+            self.recorder.call_log.as_ref().and_then(|log| log.begin(self.serial, &args, sizes)),
+        )
     }
 
     #[cold]
-    pub fn call_hooks(&self, args: &OpArgs, call: &dyn Fn(&dyn crate::Hooks, &crate::OpInfo<'_>)) {
-        let op = crate::OpInfo {
+    pub fn call_hooks(&self, args: &OpArgs, call: &dyn Fn(&dyn Hooks, &OpInfo<'_>)) {
+        let op = OpInfo {
             library: &self.info.library,
             comm_id: self.info.id,
             rank: self.info.rank,

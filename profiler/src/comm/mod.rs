@@ -65,7 +65,7 @@ impl Communicator {
 
     /// Records an op and decides whether to trace it. Call it where the op is issued, in the same
     /// order on every rank. It does not allocate or make a system call, unless the call log is on.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn begin(&self, op: Op<'_>) -> ActiveOp {
         self.begin_in(None, &op, Location::caller())

@@ -8,14 +8,14 @@ use std::time::Duration;
 use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 use collscope_trace::job::MAX_RANKS;
 use collscope_trace::layout::calls::Entry;
-use collscope_trace::layout::{
-    CommHeader, CommView, Cursor, OpSlot, Overlay, Wire, comm_flags, optional,
-};
+use collscope_trace::layout::{CommHeader, CommView, OpSlot, Overlay, Wire, comm_flags, optional};
 use collscope_trace::text::printable;
 
 use super::CommInfo;
+use super::begin::Turn;
 use super::builder::Options;
 use super::trouble::Trouble;
+use crate::clock::Clock;
 use crate::op::Traces;
 use crate::process::{Birth, thread_id};
 use crate::recorder::Recorder;
@@ -32,7 +32,8 @@ const PREFAULTED_SLOTS: usize = 4096;
 pub(crate) struct CommState {
     pub birth: Birth,
     /// Held while an op begins.
-    pub ring: SpinLock<Cursor>,
+    pub turn: SpinLock<Turn>,
+    pub clock: Clock,
     /// Its words live in the recorder's store, or in `annex`.
     pub view: CommView<'static>,
     /// One for each slot.
@@ -91,7 +92,8 @@ impl CommState {
         };
         let state = Self {
             birth: recorder.birth,
-            ring: SpinLock::new(Cursor::default()),
+            turn: SpinLock::new(Turn::default()),
+            clock: recorder.clock.clone(),
             view: CommView::new(section)?,
             traces: Traces::new(capacity)?,
             logs: recorder.call_log.is_some(),

@@ -119,6 +119,7 @@ pub(crate) fn tend(shared: &Shared) {
     while !shared.is_closing() {
         let round = catch(|| {
             files.make_room(0);
+            files.recorder.call_log.iter().for_each(|log| log.prepare());
             files.check_call_log();
             files.keep_snapshot_fresh();
             if polled.elapsed() + PERIOD / 2 >= files.poll_period() {

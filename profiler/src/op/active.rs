@@ -54,23 +54,25 @@ impl ActiveOp {
 
     /// As [`started`](Self::started), at a moment on the clock of
     /// [`Profiler::now_ns`](crate::Profiler::now_ns).
-    #[inline]
+    #[inline(always)]
     pub fn started_at(&mut self, ns: u64) {
         self.start(|clock| clock.ticks_in(ns));
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, when: impl FnOnce(&Clock) -> u64) {
         let Some(live) = self.live() else { return };
         if let Some(slot) = live.slot.filter(|slot| slot.started() == 0) {
-            slot.set_started(when(&live.state().recorder.clock));
+            slot.set_started(when(&live.state().clock));
         }
     }
 
     /// It enters a phase, unless it is in it. Only a traced op reads the clock.
     #[inline]
     pub fn start_phase(&mut self, phase: Phase) {
-        let Some(live) = self.live().filter(|live| !live.flags.has(Flags::inside(phase))) else { return };
+        let Some(live) = self.live().filter(|live| !live.flags.has(Flags::inside(phase))) else {
+            return;
+        };
         live.flags = live.flags.and(Flags::inside(phase));
         live.slot.inspect(|slot| slot.set_phase(Some(phase)));
         if live.flags.has(Flags::TRACED) {
@@ -82,7 +84,9 @@ impl ActiveOp {
     /// It leaves a phase, if it is in it.
     #[inline]
     pub fn end_phase(&mut self, phase: Phase) {
-        let Some(live) = self.live().filter(|live| live.flags.has(Flags::inside(phase))) else { return };
+        let Some(live) = self.live().filter(|live| live.flags.has(Flags::inside(phase))) else {
+            return;
+        };
         live.flags = live.flags.without(Flags::inside(phase));
         live.slot.inspect(|slot| slot.set_phase(live.flags.latest_phase()));
         if live.flags.has(Flags::TRACED) {
@@ -127,14 +131,15 @@ impl ActiveOp {
     /// that has timed out stays `Timeout`, and is recorded as having finished late.
     #[inline(always)]
     pub fn finish(self) -> WorkResult {
-        self.into_live().map_or(WorkResult::Success, Live::finish)
+        let Some(live) = self.into_live() else { return WorkResult::Success };
+        live.finish()
     }
 
     /// As [`finish`](Self::finish), with times that a GPU measured.
     #[inline(always)]
     pub fn finish_timed(self, timing: Timing) -> WorkResult {
-        self.into_live()
-            .map_or(WorkResult::Success, |live| live.finish_timed(&timing))
+        let Some(live) = self.into_live() else { return WorkResult::Success };
+        live.finish_timed(&timing)
     }
 
     /// As [`finish`](Self::finish), for an op that ended at some unknown moment before now.

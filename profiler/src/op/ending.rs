@@ -35,7 +35,7 @@ impl Live {
 
     #[inline(always)]
     pub(super) fn finish(self) -> WorkResult {
-        let now = self.state().recorder.clock.ticks();
+        let now = self.state().clock.ticks();
         if self.plain_slot().is_some_and(|slot| slot.succeed(self.ticket, now)) {
             return WorkResult::Success;
         }
@@ -46,7 +46,7 @@ impl Live {
     #[inline(always)]
     pub(super) fn finish_timed(self, timing: &Timing) -> WorkResult {
         if let Some(slot) = self.plain_slot() {
-            let clock = &self.state().recorder.clock;
+            let clock = &self.state().clock;
             let started = clock.ticks_in(timing.started_ns);
             slot.set_started(started);
             if slot.succeed(self.ticket, started + clock.ticks_in(timing.running_ns)) {
@@ -63,28 +63,35 @@ impl Live {
 
     #[inline(never)]
     pub(super) fn end(self, end: &End<'_>) -> WorkResult {
-        self.end_at(self.state().recorder.clock.ticks(), end)
+        self.end_at(self.state().clock.ticks(), end)
     }
 
     #[inline(always)]
     fn end_at(self, now: u64, end: &End<'_>) -> WorkResult {
         let state = self.state();
         let completed = end.result == WorkResult::Success;
-        let asked = if end.result == WorkResult::Timeout { state.overdue_result() } else { end.result };
+        let asked =
+            if end.result == WorkResult::Timeout { state.overdue_result() } else { end.result };
         let earlier = self.slot.and_then(|slot| slot.decide(self.ticket, asked).err().flatten());
         let result = earlier.unwrap_or(asked);
 
         if self.flags.has(Flags::PHASED) {
             self.close_phases(now);
         }
-        let clock = &state.recorder.clock;
+        let clock = &state.clock;
         let given = end.timing.map(|timing| clock.ticks_in(timing.started_ns));
         let recorded_start = given.unwrap_or_else(|| self.slot.map_or(0, OpSlot::started));
         // A sample never starts before its begin; the ring keeps a GPU's own timeline.
         let started = recorded_start.max(self.begin);
-        let running = end.timing.map_or(now.saturating_sub(started), |timing| clock.ticks_in(timing.running_ns));
+        let running = end
+            .timing
+            .map_or(now.saturating_sub(started), |timing| clock.ticks_in(timing.running_ns));
 
-        let mut ending = Ending::ENDED.and(if completed { Ending::COMPLETED } else { self.note_failure(result, end) });
+        let mut ending = Ending::ENDED.and(if completed {
+            Ending::COMPLETED
+        } else {
+            self.note_failure(result, end)
+        });
         if end.observed {
             ending = ending.and(Ending::OBSERVED);
         }
@@ -93,7 +100,8 @@ impl Live {
             self.hook(|hooks, op| hooks.op_end(op, result));
         }
         if let (Some(place), Some(log)) = (self.logged, &state.recorder.call_log) {
-            let outcome = calls::outcome(result, completed, end.observed, started + running - self.begin);
+            let outcome =
+                calls::outcome(result, completed, end.observed, started + running - self.begin);
             let start = if recorded_start == 0 { 0 } else { started };
             log.end(place, if completed { start } else { u64::from(end.code as u32) }, outcome);
         }
@@ -138,15 +146,20 @@ impl Live {
         }
         let op = self.slot.and_then(|slot| slot.read());
         // The ops that fail after the first must not push it out of the ring.
-        if self.state().op_failed(result, end.code, end.message, op) { Ending::KEPT } else { Ending::NONE }
+        if self.state().op_failed(result, end.code, end.message, op) {
+            Ending::KEPT
+        } else {
+            Ending::NONE
+        }
     }
 
     /// The phases that the host timed, and in their place those that a GPU did.
     fn phases(&self, started: u64, timing: Option<&Timing>) -> [PhaseTicks; 3] {
         let timed = self.trace().filter(|_| self.flags.has(Flags::PHASED));
         let mut phases = timed.map(|trace| trace.phases()).unwrap_or_default();
-        let ticks = |ns| self.state().recorder.clock.ticks_in(ns);
-        for (phase, given) in phases.iter_mut().zip(timing.iter().flat_map(|timing| timing.phases)) {
+        let ticks = |ns| self.state().clock.ticks_in(ns);
+        for (phase, given) in phases.iter_mut().zip(timing.iter().flat_map(|timing| timing.phases))
+        {
             if let Some([first, last, total]) = given.map(|times| times.map(ticks)) {
                 *phase = PhaseTicks { first: started + first, last: started + last, total };
             }
@@ -164,8 +177,17 @@ impl Live {
     }
 
     #[inline(always)]
-    fn store(&self, started: u64, running: u64, result: WorkResult, end: &End<'_>, phases: Option<[PhaseTicks; 3]>) {
-        let (Some(trace), Some(slot), state) = (self.trace(), self.slot, self.state()) else { return };
+    fn store(
+        &self,
+        started: u64,
+        running: u64,
+        result: WorkResult,
+        end: &End<'_>,
+        phases: Option<[PhaseTicks; 3]>,
+    ) {
+        let (Some(trace), Some(slot), state) = (self.trace(), self.slot, self.state()) else {
+            return;
+        };
         let Some(row) = trace.row() else { return };
         let (recorder, forced) = (&*state.recorder, self.flags.has(Flags::FORCED));
         if self.flags.has(Flags::UNTIMED) || end.observed {
@@ -175,7 +197,8 @@ impl Live {
         let mut next = recorder.sampling.lock();
         let args = OpArgs::unpack(slot.held_args());
         let timer = end.timing.map_or(Timer::Host, |timing| timing.timer);
-        let outcome = u64::from(result.code()) | u64::from(timer.code()) << 8 | u64::from(forced) << 16;
+        let outcome =
+            u64::from(result.code()) | u64::from(timer.code()) << 8 | u64::from(forced) << 16;
         let sample = SampleWords {
             comm: state.serial.into(),
             outcome: outcome | phases.map_or(0, |_| SampleWords::HAS_PHASES),
@@ -197,12 +220,13 @@ impl Live {
         if forced || end.result != WorkResult::Success {
             return;
         }
-        let scale = recorder.clock.scale;
+        let scale = state.clock.scale;
         let measured = Measured {
             bytes: trace.bytes.get(),
             queued: scale.ns(started - self.begin),
             running: scale.ns(running),
-            phases: sample.phases.map(|times| (times.first != 0).then(|| scale.ns(times.total))),
+            phases: phases
+                .map(|all| all.map(|times| (times.first != 0).then(|| scale.ns(times.total)))),
         };
         if state.store().and_then(|store| totals::add_sample(store, row, &measured)).is_none() {
             row.dropped.fetch_add(1, Relaxed);

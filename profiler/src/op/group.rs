@@ -33,7 +33,7 @@ impl Group {
     }
 
     /// As [`Communicator::begin`], for an op of this group.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn begin(&self, comm: &Communicator, op: Op<'_>) -> ActiveOp {
         comm.begin_in(Some(self), &op, Location::caller())

@@ -90,13 +90,13 @@ impl Live {
             trace.clear_phases();
         }
         self.hook(|hooks, op| hooks.phase_start(op, phase));
-        trace.enter(phase, self.state().recorder.clock.ticks());
+        trace.enter(phase, self.state().clock.ticks());
     }
 
     #[inline(never)]
     pub(super) fn time_phase_end(self, phase: Phase, at: Option<u64>) {
         let Some(trace) = self.trace() else { return };
-        trace.leave(phase, at.unwrap_or_else(|| self.state().recorder.clock.ticks()));
+        trace.leave(phase, at.unwrap_or_else(|| self.state().clock.ticks()));
         self.hook(|hooks, op| hooks.phase_end(op, phase));
     }
 

@@ -9,12 +9,12 @@ mod timing;
 mod trace;
 
 pub use active::{ActiveOp, PhaseScope};
-pub(crate) use live::{Flags, Live};
-pub(crate) use trace::Traces;
 pub use describe::Op;
 #[cfg(feature = "cuda")]
 #[allow(unused_imports)]
 pub(crate) use describe::OwnedOp;
 pub(crate) use describe::{Site, timeout_ms};
 pub use group::Group;
+pub(crate) use live::{Flags, Live};
 pub use timing::Timing;
+pub(crate) use trace::Traces;

@@ -54,7 +54,11 @@ impl Trace {
     }
 
     pub fn phases(&self) -> [PhaseTicks; 3] {
-        let read = |[first, last, total]: &[AtomicU64; 3]| PhaseTicks { first: first.get(), last: last.get(), total: total.get() };
+        let read = |[first, last, total]: &[AtomicU64; 3]| PhaseTicks {
+            first: first.get(),
+            last: last.get(),
+            total: total.get(),
+        };
         self.phases.each_ref().map(read)
     }
 }
@@ -64,7 +68,8 @@ pub(crate) struct Traces(MmapRaw);
 
 impl Traces {
     pub fn new(capacity: usize) -> Option<Self> {
-        let map = MmapOptions::new().len(capacity * size_of::<Trace>()).no_reserve_swap().map_anon();
+        let map =
+            MmapOptions::new().len(capacity * size_of::<Trace>()).no_reserve_swap().map_anon();
         map.ok().map(|map| Self(map.into()))
     }
 }
@@ -76,7 +81,10 @@ impl CommState {
     pub fn trace_of(&self, slot: &OpSlot) -> &Trace {
         let map = &self.traces.0;
         // SAFETY: the mapping is aligned, and zeros are a valid `Trace`.
-        let traces: &[Trace] = unsafe { std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / size_of::<Trace>()) };
-        &traces[std::ptr::from_ref(slot).addr().wrapping_sub(self.view.slots.as_ptr().addr()) / size_of::<OpSlot>()]
+        let traces: &[Trace] = unsafe {
+            std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / size_of::<Trace>())
+        };
+        &traces[std::ptr::from_ref(slot).addr().wrapping_sub(self.view.slots.as_ptr().addr())
+            / size_of::<OpSlot>()]
     }
 }

@@ -4,7 +4,10 @@ use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::AtomicU64;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::thread::Thread;
 
 use collscope_trace::layout::calls::{Entry, MAX_LENGTH};
 use collscope_trace::layout::{FileKind, HEADER_WORDS, Header, Names, OpArgs, Wire};
@@ -18,6 +21,7 @@ use crate::spin::SpinLock;
 
 const FIRST_STEP_WORDS: usize = (64 << 10) / 8;
 const STEP_WORDS: usize = (1 << 20) / 8;
+const STEPS_AHEAD: usize = 2;
 const SHAPES: usize = 1024;
 
 /// Where an op's start and outcome go.
@@ -29,6 +33,14 @@ pub(crate) struct CallLog {
     /// Empty where mapping is not safe; each entry is then a system call.
     words: &'static [AtomicU64],
     writer: SpinLock<Writer>,
+    /// Where the reserved pages end.
+    ready: AtomicUsize,
+    /// Where the resident pages begin, until the log is closed. Locked while the file grows.
+    resident: Mutex<Option<usize>>,
+    /// The end of the writer's step, beyond which the background thread prepares the next ones.
+    wanted: AtomicUsize,
+    /// The thread that calls `prepare`.
+    helper: OnceLock<Thread>,
     /// Why the log stopped, until the background thread tells the user.
     error: Mutex<Option<io::Error>>,
     _map: Option<MmapRaw>,
@@ -38,8 +50,6 @@ struct Writer {
     tail: usize,
     /// Entries that end at or before this word fit without growing; 0 once the log has stopped.
     reserved: usize,
-    /// Where the pages that are still resident begin.
-    resident: usize,
     lost: u64,
     closed: bool,
     names: u16,
@@ -63,21 +73,23 @@ impl CallLog {
         // SAFETY: `self` keeps the mapping, and only words below `reserved` are touched.
         let words = map.as_ref().map_or(&[][..], |map| unsafe { disk::words_of(map) });
         let (tail, recent) = (HEADER_WORDS, Box::new([([0; 7], 0); SHAPES]));
-        let writer = Writer {
-            tail,
-            reserved: tail,
-            resident: tail,
-            lost: 0,
-            closed: false,
-            names: 0,
-            shapes: 0,
-            recent,
-        };
-        Ok(Self { file, words, writer: SpinLock::new(writer), error: Mutex::default(), _map: map })
+        let writer =
+            Writer { tail, reserved: tail, lost: 0, closed: false, names: 0, shapes: 0, recent };
+        Ok(Self {
+            file,
+            words,
+            writer: SpinLock::new(writer),
+            ready: AtomicUsize::new(tail),
+            resident: Mutex::new(Some(0)),
+            wanted: AtomicUsize::new(0),
+            helper: OnceLock::new(),
+            error: Mutex::default(),
+            _map: map,
+        })
     }
 
     /// Logs an op before it runs.
-    #[inline(never)]
+    #[inline(always)]
     pub fn begin(
         &self,
         comm: u32,
@@ -160,6 +172,7 @@ impl CallLog {
     pub fn close(&self) {
         let mut writer = self.writer.lock();
         (writer.reserved, writer.closed) = (0, true);
+        *self.resident.lock() = None;
         self.set_header(offset_of!(Header, used), writer.tail as u64);
         self.set_header(offset_of!(Header, exited), 1);
         let _ = self.file.set_len(writer.tail as u64 * 8);
@@ -214,7 +227,7 @@ impl CallLog {
     }
 
     /// Gives the entry's offset, or `None` if the log has stopped.
-    #[inline]
+    #[inline(always)]
     fn append(
         &self,
         writer: &mut Writer,
@@ -261,22 +274,48 @@ impl CallLog {
         let grown = match self.is_mapped() {
             _ if too_long => Err(io::ErrorKind::FileTooLarge.into()),
             true if target > self.words.len() => Err(io::ErrorKind::FileTooLarge.into()),
-            true => disk::reserve(&self.file, writer.reserved..target),
+            true => self.make_ready(target),
             false => disk::check_size(target),
         };
         grown.map_err(|error| self.stop(writer, error)).ok()?;
-        if self.is_mapped() {
-            disk::advise(&self.words[writer.reserved..target], Advice::AboutToWrite);
-            let behind =
-                writer.tail.saturating_sub(STEP_WORDS / 4) / FIRST_STEP_WORDS * FIRST_STEP_WORDS;
-            if behind > writer.resident {
-                disk::advise(&self.words[writer.resident..behind], Advice::DoneWith);
-                writer.resident = behind;
-            }
-        }
+        self.wanted.store(target, Relaxed);
+        self.helper.get().inspect(|helper| helper.unpark());
         self.set_header(offset_of!(Header, used), writer.tail as u64);
         writer.reserved = target;
         Some(())
+    }
+
+    fn make_ready(&self, end: usize) -> io::Result<()> {
+        if end <= self.ready.load(Acquire) {
+            return Ok(());
+        }
+        let resident = self.resident.lock();
+        let start = self.ready.load(Acquire);
+        if resident.is_some() && start < end {
+            disk::reserve(&self.file, start..end)?;
+            disk::advise(&self.words[start..end], Advice::AboutToWrite);
+            self.ready.store(end, Release);
+        }
+        Ok(())
+    }
+
+    /// For the background thread: gets the next pages ready, which costs more than the entries
+    /// that will fill them, and lets go of the old ones. Errors are left for the writer to meet.
+    pub fn prepare(&self) {
+        self.helper.get_or_init(std::thread::current);
+        let wanted = self.wanted.load(Relaxed);
+        if !self.is_mapped() || wanted < STEP_WORDS {
+            return;
+        }
+        let steps =
+            (1..=STEPS_AHEAD).map(|steps| (wanted + steps * STEP_WORDS).min(self.words.len()));
+        let _ = steps.into_iter().try_for_each(|end| self.make_ready(end));
+        let behind = wanted.saturating_sub(2 * STEP_WORDS);
+        if let Some(resident) = self.resident.lock().as_mut().filter(|resident| **resident < behind)
+        {
+            disk::advise(&self.words[*resident..behind], Advice::DoneWith);
+            *resident = behind;
+        }
     }
 
     fn stop(&self, writer: &mut Writer, error: io::Error) {

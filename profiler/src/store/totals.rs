@@ -14,12 +14,16 @@ pub(crate) struct Measured {
     pub bytes: u64,
     pub queued: u64,
     pub running: u64,
-    pub phases: [Option<u64>; 3],
+    pub phases: Option<[Option<u64>; 3]>,
 }
 
 /// The row of an algorithm among those that hang from `first`.
 #[inline]
-pub(crate) fn row_of<'a>(store: impl FnOnce() -> Option<&'a Store>, first: &'a RowBlock, algo: u16) -> &'a RowBlock {
+pub(crate) fn row_of<'a>(
+    store: impl FnOnce() -> Option<&'a Store>,
+    first: &'a RowBlock,
+    algo: u16,
+) -> &'a RowBlock {
     let key = u64::from(algo) + 1;
     if first.algo.get() == key { first } else { find_row(store(), first, key) }
 }
@@ -41,7 +45,7 @@ fn find_row<'a>(store: Option<&'a Store>, first: &'a RowBlock, key: u64) -> &'a 
 }
 
 /// The block that a word points to, which is added if there is none.
-#[inline]
+#[inline(always)]
 fn follow<'a>(store: &'a Store, pointer: &AtomicU64, block: Block) -> Option<&'a [AtomicU64]> {
     if pointer.get() == 0 {
         pointer.publish(store.take_block(block)?);
@@ -66,7 +70,7 @@ pub(crate) fn add_sample(store: &Store, row: &RowBlock, sample: &Measured) -> Op
     latency.bytes.add(sample.bytes);
     latency.running.add(sample.running);
     latency.queued.add(sample.queued);
-    for (index, time) in sample.phases.iter().enumerate() {
+    for (index, time) in sample.phases.iter().flatten().enumerate() {
         if let Some(ns) = *time {
             latency.phases[index].add(ns);
             latency.phases_seen.set(latency.phases_seen.get() | 1 << index);

@@ -1,6 +1,7 @@
 //! The sampling rule, its weight changes and the registry.
 
 mod changes;
+mod memo;
 mod properties;
 mod registry;
 

@@ -99,7 +99,7 @@ impl TickScale {
     /// Ticks as nanoseconds.
     #[inline]
     pub fn ns(self, ticks: u64) -> u64 {
-        u64::try_from((u128::from(ticks) * u128::from(self.0)) >> 32).unwrap_or(u64::MAX)
+        ((u128::from(ticks) * u128::from(self.0)) >> 32) as u64
     }
 }
 

@@ -319,7 +319,10 @@ impl Cursor {
     }
 
     #[cold]
-    fn search<'a, W: Word, const N: usize>(&mut self, slots: &'a [Slot<W, N>]) -> Option<&'a Slot<W, N>> {
+    fn search<'a, W: Word, const N: usize>(
+        &mut self,
+        slots: &'a [Slot<W, N>],
+    ) -> Option<&'a Slot<W, N>> {
         if self.skip_searches > 0 {
             self.skip_searches -= 1;
             return None;

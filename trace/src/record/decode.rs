@@ -11,7 +11,7 @@ use super::wall_clock::WallClock;
 use crate::job::{History, Latency, Member, OpRecord, Row};
 use crate::layout::{
     BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, Names, OP_WORDS, OpArgs, Overlay,
-    RowBlock, SampleRing, SampleWords, Section,  Wire, bucket_floor, comm_flags, row_index,
+    RowBlock, SampleRing, SampleWords, Section, Wire, bucket_floor, comm_flags, row_index,
 };
 use crate::{DType, OpKind, Phase, Sample, SizeClass, Timer, WorkResult};
 
@@ -215,7 +215,8 @@ impl SampleReader {
         };
         let range = ring.range();
         let reader = Self::new(image);
-        let decode = |number| ring.get(number).and_then(|words| Some((words.comm, reader.decode(&words)?)));
+        let decode =
+            |number| ring.get(number).and_then(|words| Some((words.comm, reader.decode(&words)?)));
         range.filter_map(decode).collect()
     }
 
