@@ -1,7 +1,7 @@
 //! Where each rank had got to when its record was read.
 
 use collscope_trace::WorkResult;
-use collscope_trace::job::{OpRecord, OpState, Rank};
+use collscope_trace::job::{Liveness, OpRecord, OpState, Rank};
 
 /// Whether an op is known not to have done its work: it is in flight, timed out or failed.
 pub fn is_unfinished(op: &OpRecord) -> bool {
@@ -56,12 +56,12 @@ impl<'a> Position<'a> {
     /// How long it has been in its oldest unfinished op, or was until that failed.
     pub fn waited_ns(&self) -> Option<u64> {
         let op = self.inside()?;
-        // An op that timed out may still be running.
-        let until = match op.state {
-            OpState::Ended(WorkResult::CommError) => op.end.or(self.rank.as_of),
-            _ => self.rank.as_of.max(op.end),
-        };
-        Some(until?.since(op.begin?))
+        // An op that timed out may still be running, unless its process has left.
+        let over = op.state == OpState::Ended(WorkResult::CommError)
+            || self.rank.liveness == Liveness::Exited;
+        let until = if over { op.end.or(self.rank.as_of) } else { self.rank.as_of.max(op.end) };
+        // An op may be younger than the last heartbeat.
+        Some(until?.since(op.begin?)).filter(|&ns| ns > 0)
     }
 
     /// How many ops it has issued, those that its record no longer holds included.

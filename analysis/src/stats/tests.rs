@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
 use collscope_trace::job::{
-    Call, History, JobBuilder, Latency, Member, OpRecord, OpState, Rank, Row, Source, Time,
+    Call, History, JobBuilder, Latency, Liveness, Member, OpRecord, OpState, Rank, Row, Source,
+    Time,
 };
 use collscope_trace::{DType, Job, OpKind, Phase, SizeClass, WorkResult};
 use proptest::prelude::*;
@@ -173,4 +174,24 @@ fn many_communicators_of_one_name_are_folded_and_a_few_are_not() {
     };
     assert_eq!(shape(4), [(1, 10), (1, 10)]);
     assert_eq!(shape(40), [(20, 200)]);
+}
+
+#[test]
+fn a_rank_waits_in_its_oldest_unfinished_op_until_that_is_over() {
+    let waited = |state, liveness| {
+        let op = |state, begin, end| OpRecord {
+            begin: Time::from_unix_ns(begin),
+            end: Time::from_unix_ns(end),
+            ..OpRecord::new(Arc::new(Call::new(OpKind::Barrier)), 0, 0, state)
+        };
+        let ops = vec![op(OpState::Late, 1, 5), op(state, 100, 300), op(OpState::Pending, 200, 0)];
+        let as_of = Time::from_unix_ns(900);
+        let rank = Rank { ops, liveness, as_of, ..Rank::new(0, Source::Collscope) };
+        let position = Position::of(&rank);
+        assert_eq!((position.oldest, position.unfinished), (Some(1), 2));
+        position.waited_ns()
+    };
+    assert_eq!(waited(OpState::Ended(WorkResult::Timeout), Liveness::Alive), Some(800));
+    assert_eq!(waited(OpState::Ended(WorkResult::Timeout), Liveness::Exited), Some(200));
+    assert_eq!(waited(OpState::Ended(WorkResult::CommError), Liveness::Alive), Some(200));
 }

@@ -156,13 +156,14 @@ pub fn awaited(job: &Job, rank: &Rank, op: &OpRecord) -> Option<u32> {
     job.comm(rank.member_of(op).comm).global_rank(op.waiting_on?)
 }
 
-/// The library's tag for an op, else where it was called.
+/// Where an op was called, and the library's tag for it.
 pub fn call_site(op: &OpRecord) -> Option<String> {
     let frame = op.call.stack.as_deref().and_then(<[_]>::first);
     let site = frame.map(|frame| {
         format!("{}:{}", name(frame.file.rsplit('/').next().unwrap_or_default()), frame.line)
     });
-    op.call.tag.as_deref().map(name).or(site)
+    let tag = op.call.tag.as_deref().map(|tag| format!("[{}]", name(tag)));
+    site.into_iter().chain(tag).reduce(|site, tag| format!("{site} {tag}"))
 }
 
 pub fn liveness(liveness: Liveness) -> &'static str {

@@ -6,7 +6,7 @@ use collscope_trace::{Phase, text};
 use super::{COLOURS, Page, Text, about, legend, put};
 use crate::report::words::{self, counted, percent};
 
-const MOST_BARS: usize = 10;
+const MOST_BARS: usize = 12;
 
 fn label(page: &Page<'_>, group: usize, row: &ProfileRow) -> String {
     match &page.view.groups[..] {

@@ -42,7 +42,11 @@ pub(super) fn lateness_by_rank(page: &Page<'_>, out: &mut String) {
     }
     let worst = |map: &Map| map.values().map(Cell::mean_ns).max().unwrap_or(0);
     maps.sort_by_key(|(_, map)| std::cmp::Reverse(worst(map)));
-    let scale_ns = worst(&maps[0].1).max(LEAST_SCALE_NS);
+    // Where all ranks are about as late as each other, none should look hot.
+    let mut means: Vec<u64> = maps[0].1.values().map(Cell::mean_ns).collect();
+    means.sort_unstable();
+    let usual_ns = means[(means.len() - 1) / 2];
+    let scale_ns = worst(&maps[0].1).max(usual_ns.saturating_mul(4)).max(LEAST_SCALE_NS);
     about(
         out,
         "How late each rank comes to a collective, on average. The others spend that time waiting.",

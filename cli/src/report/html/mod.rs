@@ -51,7 +51,7 @@ impl<T: AsRef<str>> fmt::Display for Text<T> {
 struct Page<'a> {
     view: &'a View<'a>,
     diagnosis: Diagnosis,
-    /// The job's kinds of op, the costliest first. Each keeps its colour all down the page.
+    /// The job's kinds of op. Each keeps its colour all down the page.
     ops: Vec<OpKind>,
 }
 
@@ -91,6 +91,9 @@ pub fn render(view: &View<'_>) -> String {
             ops.push(row.kind.op);
         }
     }
+    // The costliest get the colours, in an order that holds from one run to the next.
+    let coloured = ops.len().min(COLOURS - 1);
+    ops[..coloured].sort();
     let page = Page { view, diagnosis: diagnose(view.job), ops };
 
     let mut out = String::new();
