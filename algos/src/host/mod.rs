@@ -202,10 +202,6 @@ impl Transport for Host {
         !kind.reduces() || Reducer::new(dtype, reduction, 1).is_some()
     }
 
-    fn pick(&self, kind: OpKind, bytes: u64) -> Algo {
-        collective::pick(kind, bytes, self.end.size)
-    }
-
     fn run(&self, request: &Request<'_>) -> Result<(), Error> {
         // SAFETY: the op ends before this returns.
         unsafe {

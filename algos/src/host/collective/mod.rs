@@ -29,6 +29,8 @@ fn is_one_shot(bytes: usize, size: usize) -> bool {
     size <= 2 || bytes * size <= ONE_SHOT_BYTES
 }
 
+/// The first is the default. Every rank reaches every other's memory, so relaying saves no
+/// bandwidth here, and from 2 to 64 ranks it was at best as fast as `direct`.
 pub fn algos(kind: OpKind) -> &'static [Algo] {
     match kind {
         OpKind::Other => &[],
@@ -36,12 +38,6 @@ pub fn algos(kind: OpKind) -> &'static [Algo] {
         OpKind::AllGather => &[Algo::Direct, Algo::Ring, Algo::RecursiveDoubling, Algo::Bruck],
         _ => &[Algo::Direct],
     }
-}
-
-/// The default algorithm. `bytes` is the larger buffer's size.
-#[inline]
-pub fn pick(_kind: OpKind, _bytes: u64, _size: usize) -> Algo {
-    Algo::Direct
 }
 
 #[inline]
