@@ -42,6 +42,10 @@ use crate::host::{Host, Signature};
 use crate::transport::{Completion, Identity, Memory, Region, Request, Setup, Transport};
 use crate::{Algo, Backend, Error, ErrorKind};
 
+/// The most ops that a rank has in flight while it shares its context. A launch on a full stream
+/// waits inside the driver, where it might hold up the very peers that the stream is waiting for.
+const BACKLOG: u64 = 256;
+
 pub(crate) fn connect(setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
     let gpu = Gpu::for_rank(Backend::Cuda, setup)?;
     let size = setup.place()?.1;
@@ -97,6 +101,7 @@ struct Cuda {
     identity: Identity,
     limits: Limits,
     one_context: bool,
+    shares_context: bool,
 }
 
 impl Cuda {
@@ -128,6 +133,7 @@ impl Cuda {
         if identity.rank == 0 {
             check_hardware_queues(mesh.ranks_in_context());
         }
+        let shares_context = mesh.ranks_in_context() > 1;
         let one_context = mesh.ranks_in_context() == identity.size;
         let (company, last) =
             (Mutex::new(Some(all)), Mutex::new((queue.stream, Event::untimed()?)));
@@ -142,6 +148,7 @@ impl Cuda {
             identity,
             limits,
             one_context,
+            shares_context,
         })
     }
 
@@ -155,6 +162,9 @@ impl Cuda {
             self.refuse_on(target, request, &error);
             done.into_iter().for_each(|done| done.finish(Err(error.clone())));
             return Err(error);
+        }
+        if self.shares_context && !target.capturing {
+            self.queue.limit_backlog(BACKLOG);
         }
         let submission = self.queue.open(request, target, true, done)?;
         let (count, width) = (request.count as u64, request.dtype.size() as u64);

@@ -288,6 +288,16 @@ impl Queue {
         self.wait_until(|| Ok(self.outcome.succeeded.load(Acquire) >= ticket))
     }
 
+    /// Waits while `most` ops are unfinished.
+    #[inline]
+    pub(super) fn limit_backlog(&self, most: u64) {
+        let issued = self.issuing.lock().get();
+        if issued >= self.engine.finished() + most {
+            // The next op finds the failure, if that is what ends the wait.
+            let _ = self.wait_for(issued - most / 2);
+        }
+    }
+
     /// Waits for every op so far, and for the stream, which may hold replays of graphs.
     pub fn wait_for_stream(&self) -> Result<(), Error> {
         let last = self.issuing.lock().get();

@@ -229,6 +229,19 @@ fn calls_in_a_row_need_no_wait_between_them() {
 }
 
 #[test]
+fn a_rank_that_runs_ahead_overwrites_no_one_shot_input() {
+    let _gpu = gpu();
+    each_rank(Job::new(Backend::Cuda, 3).weight(0).connect(), |comm| {
+        let mut values = comm.alloc::<i32>(400).unwrap();
+        values.upload(0, &(0..400).collect::<Vec<_>>()).unwrap();
+        for at in 0..400 {
+            comm.all_reduce(InPlace, values.output().slice(at..at + 1), ReduceOp::Sum).unwrap();
+        }
+        assert_eq!(values.to_vec().unwrap(), (0..1200).step_by(3).collect::<Vec<_>>());
+    });
+}
+
+#[test]
 fn host_slices_and_work_give_their_results_back() {
     let _gpu = gpu();
     each_rank(Job::new(Backend::Cuda, 3).placed(Placement::Spread).connect(), |comm| {

@@ -43,6 +43,7 @@ pub(super) struct How {
     pub stamps_itself: bool,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a box would allocate on the op's path")]
 enum Kind {
     Direct { op: ActiveOp, issued_ns: u64, pair: Option<Pair> },
     Deferred,
