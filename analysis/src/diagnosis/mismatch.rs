@@ -127,7 +127,12 @@ fn first_in_collectives(scene: &Scene, lane: usize) -> Option<u64> {
         return None;
     }
     let places = sorted(seats.iter().filter_map(|seat| seat.member?.comm_rank));
-    let mut tallies: FxHashMap<u64, Tally> = FxHashMap::default();
+    // A table for the latest positions, where nearly all ops are, and a map for any before them.
+    let longest = seats.iter().map(|seat| seat.ops.len()).max().unwrap_or(0);
+    let newest = seats.iter().map(|seat| seat.issued).max().unwrap_or(0);
+    let oldest = newest.saturating_sub(longest as u64);
+    let mut latest = vec![Tally::default(); (newest - oldest) as usize];
+    let mut earlier: FxHashMap<u64, Tally> = FxHashMap::default();
     let mut first = None;
     // A log that has lost lines no longer numbers its calls as the others do.
     let numbered = |seat: &&Seat| {
@@ -142,7 +147,8 @@ fn first_in_collectives(scene: &Scene, lane: usize) -> Option<u64> {
             if first.is_some_and(|first| position >= first) {
                 break;
             }
-            let tally = tallies.entry(position).or_default();
+            let slot = position.checked_sub(oldest).and_then(|slot| latest.get_mut(slot as usize));
+            let tally = slot.unwrap_or_else(|| earlier.entry(position).or_default());
             match tally.terms.merge(Terms::in_context(scene, seat.rank, op)) {
                 Ok(terms) => tally.terms = terms,
                 Err(_) => first = Some(position),
@@ -161,10 +167,11 @@ fn first_in_collectives(scene: &Scene, lane: usize) -> Option<u64> {
         }
     }
     let size = index.comm_of(lane).size.map(|size| size as usize);
-    let unbalanced = tallies.iter().filter(|(_, Tally { totals, pairs, .. })| {
+    let tallies = (oldest..newest).zip(latest).chain(earlier);
+    let unbalanced = tallies.filter(|(_, Tally { totals, pairs, .. })| {
         (Some(totals.0) == size && totals.1 != 0) || (pairs.0 == seats.len() && pairs.1 != 0)
     });
-    unbalanced.map(|(&position, _)| position).chain(first).min()
+    unbalanced.map(|(position, _)| position).chain(first).min()
 }
 
 /// One rank's op at the position in question.
