@@ -97,6 +97,13 @@ pub(super) unsafe fn operator(dtype: DType, reduction: ReduceOp) -> MPI_Op {
     match (dtype, reduction) {
         (DType::F16, _) => half!(F16, reduction),
         (DType::BF16, _) => half!(BF16, reduction),
+        // MPICH 4.0 gets the extremes of unsigned integers wrong.
+        (DType::U8, ReduceOp::Max) => ours!(u8, u8::max),
+        (DType::U8, ReduceOp::Min) => ours!(u8, u8::min),
+        (DType::U32, ReduceOp::Max) => ours!(u32, u32::max),
+        (DType::U32, ReduceOp::Min) => ours!(u32, u32::min),
+        (DType::U64, ReduceOp::Max) => ours!(u64, u64::max),
+        (DType::U64, ReduceOp::Min) => ours!(u64, u64::min),
         (_, ReduceOp::Prod) => prod,
         (_, ReduceOp::Max) => max,
         (_, ReduceOp::Min) => min,
