@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Runs collscope on the mpi backend across two network namespaces, joined by a veth pair and with
+# TCP as MPI's only transport. .ci/steps/mpi.sh starts it in fresh namespaces.
+set -euo pipefail
+
+[[ $$ == 1 && -z $(ip -o addr) ]] || { echo "run this under unshare, as .ci/steps/mpi.sh does" >&2 && exit 2; }
+collscope=$(realpath "$1")
+dumps=$(realpath "$(dirname "$0")/../testdata/torch-2.16-gloo")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+export TMPDIR=$work
+
+unshare --net --uts sleep infinity &
+other=$!
+while [[ $(readlink /proc/$other/ns/net) == "$(readlink /proc/self/ns/net)" ]]; do sleep 0.05; done
+ip link add wire type veth peer name wire netns $other
+set_up() { echo "hostname node$1; ip link set lo up; ip addr add 10.77.0.$1/24 dev wire; ip link set wire up"; }
+sh -ec "$(set_up 1)"
+nsenter -t $other --net --uts sh -ec "$(set_up 2)"
+
+# Stands in for ssh.
+printf '#!/bin/sh\nshift\nexec nsenter -t %d --net --uts sh -c "$*"\n' $other >enter
+chmod +x enter
+
+# Usage: launch EXPECTED_EXIT COMMAND...
+launch() {
+    local expected=$1 status=0
+    shift
+    echo "across two hosts: $*" >&2
+    timeout 120 mpirun.openmpi --allow-run-as-root -np 4 -H 10.77.0.1:2,10.77.0.2:2 --bind-to none \
+        --mca plm_rsh_agent "$work/enter" --mca pml ob1 --mca btl self,tcp --mca mpi_yield_when_idle 1 \
+        --mca btl_tcp_if_include wire --mca oob_tcp_if_include wire -x COLLSCOPE_CALL_LOG=true \
+        "$collscope" "$@" --backend mpi >out 2>err </dev/null || status=$?
+    ((status == expected)) || { cat out err && echo "exit $status, not $expected" && exit 1; }
+}
+
+# Usage: expect JQ_CONDITION, about the file `out`.
+expect() {
+    jq -e "$1" out >/dev/null || { cat out && echo "not true: $1" && exit 1; }
+}
+
+analyze() {
+    "$collscope" analyze "$1" --json >out || true
+}
+
+launch 0 bench -b 8 -e 1M -f 32 -n 2 --json
+expect '(.rows | length) == 4 and all(.rows[]; .wrong == 0)'
+ip -json -statistics link show wire >out
+expect '.[0].stats64.rx.bytes > 1000000'
+
+launch 0 demo --steps 3 --timeout 1m --out healthy
+analyze healthy
+expect '.verdict == "healthy" and .records == 480 and [.ranks[].host] == ["node1", "node1", "node2", "node2"]'
+
+launch 0 replay healthy --json
+expect '.calls == 120 and .wrong == 0'
+
+launch 0 replay "$dumps/healthy_all_ops/json" --json
+expect '.calls == 11 and .skipped == 0 and .wrong == 0'
+launch 0 replay "$dumps/healthy_subgroups/json" --json
+expect '.calls > 0 and .skipped == 0 and .wrong == 0'
+
+launch 1 demo --steps 3 --fault skip --fault-rank 2 --out absent
+analyze absent
+expect '.verdict == "missing_rank" and .culprits == [2] and .culprit_hosts == ["node2"]'
