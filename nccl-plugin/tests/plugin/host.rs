@@ -126,7 +126,7 @@ impl Run {
     }
 
     pub fn job_in(&self, dir: &str) -> Job {
-        let files = record::files_in(&self.path().join(dir), false).unwrap();
+        let files = record::files_in(&self.path().join(dir)).unwrap();
         let mut job = JobBuilder::default();
         let options = LoadOptions { samples: true, ..LoadOptions::default() };
         record::load(&files, &options, &mut job, &|_| {});

@@ -85,7 +85,7 @@ fn reloading_leaks_nothing_and_keeps_one_record() {
     // A flush's thread may still be ending.
     assert!(printed.number("more_threads") <= 2 && printed.number("more_files") <= 1);
     assert!(printed.number("more_kib") < 1024, "{} KiB more", printed.number("more_kib"));
-    assert_eq!(record::files_in(&run.path().join("out"), true).unwrap().len(), 1);
+    assert_eq!(record::files_in(&run.path().join("out")).unwrap().len(), 1);
     let job = run.job();
     let (rank, last) = (&job.ranks()[0], job.ranks()[0].ops.last().unwrap());
     assert_eq!(*job.comm(rank.member_of(last).comm).id, format!("{:#x}", 0xc0ffee + 299));
