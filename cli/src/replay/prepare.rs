@@ -58,7 +58,8 @@ pub fn prepare(args: &Args, launcher: Option<&Launcher>) -> Result<Prepared> {
         unreachable!("a diagnosis is a struct")
     };
     let kinds = schedule.kinds().iter().map(ToString::to_string).collect();
-    let mut brief = Brief { check, faulty, ranks, planned, kinds, ledger, warnings };
+    let comms = select::comms(&job);
+    let mut brief = Brief { check, faulty, ranks, planned, kinds, comms, ledger, warnings };
 
     if args.check || faulty && !args.reproduce {
         let summary = Summary::of_check(brief);
@@ -75,8 +76,9 @@ pub fn prepare(args: &Args, launcher: Option<&Launcher>) -> Result<Prepared> {
 
     let headline = diagnosis.findings.first().map_or("", |finding| &finding.summary);
     if planned == 0 {
-        let why = summary::remarks(&brief.ledger);
-        bail!("none of the log's calls can be replayed: {headline}\n{why}");
+        let on = if args.comm.is_some() { " on this communicator" } else { "" };
+        ensure!(job.records() > 0, "the log holds no calls{on}");
+        bail!("none of the log's calls{on} can be replayed\n{}", summary::remarks(&brief.ledger));
     }
     check_ranks(args, launcher, &job, brief.ranks.len())?;
     match diagnosis.verdict {
@@ -112,7 +114,12 @@ fn check_ranks(args: &Args, launcher: Option<&Launcher>, job: &Job, needed: usiz
         Some(started) if started as usize == needed => return Ok(()),
         Some(started) => format!("the launcher started {started}"),
         None => match Plan::new(args.backend, Some(needed as u32), 1) {
-            Ok(_) => return Ok(()),
+            Ok(_) => match args.backend.gpus()? {
+                gpus if args.backend == Backend::Nccl && needed > gpus as usize => {
+                    format!("NCCL needs a GPU for each, and this machine has {gpus}")
+                }
+                _ => return Ok(()),
+            },
             Err(error) => format!("they cannot be started here ({error:#})"),
         },
     };

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use collscope_trace::Job;
 use collscope_trace::job::{Comm, CommId, EventKind, JobBuilder, Rank};
+use serde::{Deserialize, Serialize};
 
 use crate::report::words;
 
@@ -63,44 +64,67 @@ fn find(job: &Job, wanted: &str) -> Result<CommId> {
         match &found.map(|(_, id)| CommId(id)).collect::<Vec<_>>()[..] {
             [] => {}
             [only] => return Ok(*only),
-            several => bail!(
-                "--comm {wanted:?} could be any of these; give its id:\n{}",
-                list(job, several.iter().copied())
-            ),
+            _ => {
+                bail!("--comm {wanted:?} could be any of these; give its id:\n{}", list(job, test))
+            }
         }
     }
     bail!("--comm {wanted:?}: there is no such communicator. The log has:\n{}", listing(job))
 }
 
-/// A line for each of the job's communicators, the smallest first.
-pub fn listing(job: &Job) -> String {
-    list(job, (0..job.comms().len() as u32).map(CommId))
+/// A communicator, as the user is told of it.
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    library: String,
+    id: String,
+    name: Option<String>,
+    size: usize,
+    /// Those that left a record.
+    ranks: Vec<u32>,
 }
 
-fn list(job: &Job, ids: impl Iterator<Item = CommId>) -> String {
+/// The job's communicators, in its order.
+pub fn comms(job: &Job) -> Vec<Listed> {
     let mut ranks = vec![Vec::new(); job.comms().len()];
     for rank in job.ranks() {
         rank.members.iter().for_each(|member| ranks[member.comm.0 as usize].push(rank.rank));
     }
-    let size = |id: CommId| job.comm(id).size.map_or(ranks[id.0 as usize].len(), |n| n as usize);
-    let mut ids: Vec<CommId> = ids.collect();
-    ids.sort_by_key(|&id| size(id));
-    let line = |&id: &CommId| {
-        let comm = job.comm(id);
-        let shared = job.comms().iter().filter(|other| other.id == comm.id).count() > 1;
+    let listed = |(comm, ranks): (&Comm, Vec<u32>)| Listed {
+        library: comm.library.to_string(),
+        id: comm.id.to_string(),
+        name: comm.name.as_deref().map(str::to_owned),
+        size: comm.size.map_or(ranks.len(), |size| size as usize),
+        ranks,
+    };
+    job.comms().iter().zip(ranks).map(listed).collect()
+}
+
+/// A few of the job's communicators of each size and name, a line each.
+pub fn listing(job: &Job) -> String {
+    list(job, |_| true)
+}
+
+fn list(job: &Job, wanted: impl Fn(&Comm) -> bool) -> String {
+    let all = comms(job).into_iter().zip(job.comms()).filter(|(_, comm)| wanted(comm));
+    let mut all: Vec<Listed> = all.map(|(listed, _)| listed).collect();
+    all.sort_by(|a, b| (b.size, &a.name, &a.ranks).cmp(&(a.size, &b.name, &b.ranks)));
+    let families: Vec<_> = all.chunk_by(|a, b| (a.size, &a.name) == (b.size, &b.name)).collect();
+    let share = if all.len() > MOST_LISTED { MOST_LISTED / families.len() } else { all.len() };
+    let line = |comm: &Listed| {
+        let shared = job.comms().iter().filter(|other| *other.id == comm.id).count() > 1;
         let library = if shared { format!("{}:", comm.library) } else { String::new() };
         let name = comm.name.as_deref().map(|name| format!(" ({})", words::name(name)));
-        let (size, ranks) =
-            (words::counted(size(id), "rank"), words::ranks(&ranks[id.0 as usize], 4));
+        let (size, ranks) = (words::counted(comm.size, "rank"), words::ranks(&comm.ranks, 4));
         format!(
             "  {library}{}{}: {size}, with records of {ranks}",
             comm.id,
             name.unwrap_or_default()
         )
     };
-    let mut lines: Vec<String> = ids.iter().take(MOST_LISTED).map(line).collect();
-    if ids.len() > MOST_LISTED {
-        lines.push(format!("  and {} more", words::count((ids.len() - MOST_LISTED) as u64)));
+    let shown = families.iter().flat_map(|family| family.iter().take(share.max(1)));
+    let mut lines: Vec<String> = shown.take(MOST_LISTED).map(line).collect();
+    if let more @ 1.. = all.len() - lines.len() {
+        lines.push(format!("  and {} more, in --check --json", words::count(more as u64)));
     }
     lines.join("\n")
 }

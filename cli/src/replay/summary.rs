@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::ledger::{Ledger, Omission};
 use super::rows::{Row, rows};
 use super::run::Outcome;
+use super::select::Listed;
 use crate::output::{self, Exit};
 use crate::report::table::{self, Column, wrap};
 use crate::report::words::{self, ABSENT, counted};
@@ -29,6 +30,7 @@ pub struct Brief {
     pub planned: u64,
     /// The names of the ops among them.
     pub kinds: Vec<String>,
+    pub comms: Vec<Listed>,
     pub ledger: Ledger,
     pub warnings: Vec<String>,
 }
@@ -103,11 +105,12 @@ impl Summary {
             notes: Vec<&'a String>,
             ranks: usize,
             source_ranks: &'a [u32],
+            comms: &'a [Listed],
             #[serde(flatten)]
             check: &'a Map<String, Value>,
             warnings: &'a [String],
         }
-        let Brief { check, ranks, planned, ledger, warnings, .. } = &self.brief;
+        let Brief { check, ranks, planned, comms, ledger, warnings, .. } = &self.brief;
         output::print_json(&Json {
             figures: &self.figures,
             planned: *planned,
@@ -117,6 +120,7 @@ impl Summary {
             notes: ledger.notes.iter().collect(),
             ranks: ranks.len(),
             source_ranks: ranks,
+            comms,
             check,
             warnings,
         })
@@ -151,7 +155,7 @@ impl Summary {
         };
         let results = match (verified, wrong) {
             (false, _) => "results not verified".to_owned(),
-            (true, 0) => "all results right".to_owned(),
+            (true, 0) => "no wrong results".to_owned(),
             (true, wrong) => counted(*wrong, "WRONG result"),
         };
         lines.push(format!(
@@ -178,13 +182,13 @@ fn table_of(rows: &[Row]) -> Vec<String> {
     columns.extend(["recorded", "busbw"].map(Column::Figure).into_iter().filter(|_| has_recorded));
     columns.extend(has_wrong.then_some(Column::Figure("wrong")));
     let time = |us: f64| text::duration((us * 1e3).round() as u64);
-    let rate = |gbs: f64| format!("{gbs:.2}");
+    let rate = |gbs: f64| if gbs < 1.0 { format!("{gbs:.3}") } else { format!("{gbs:.2}") };
     let cells = |row: &Row| {
         let mut cells = vec![
             format!("{}{}", row.op, if row.grouped { "*" } else { "" }),
             row.algo.clone(),
             row.ranks.to_string(),
-            format!("{}{}", if row.mixed_sizes { "~" } else { "" }, text::bytes(row.bytes)),
+            size(row),
             words::count(row.calls),
             time(row.time_us),
             rate(row.algbw_gbs),
@@ -209,6 +213,15 @@ fn table_of(rows: &[Row]) -> Vec<String> {
     }
     lines.extend([String::new(), wrap(&legend, WIDTH)]);
     lines
+}
+
+/// Exact, so that rows of nearly the same size can be told apart.
+fn size(row: &Row) -> String {
+    match text::bytes(row.bytes) {
+        about if row.mixed_sizes => format!("~{about}"),
+        about if about.contains('.') => format!("{} B", words::count(row.bytes)),
+        exact => exact,
+    }
 }
 
 /// What was skipped, ignored and assumed, a line each.

@@ -14,6 +14,7 @@ fn one_group_of_a_job_that_is_too_large_runs_alone() {
     assert_has(&err, "needs 2000 ranks");
     assert_has(&err, "0xb001: 8 ranks");
     assert_has(folder.run("replay job.log --check", 0).0, "would replay 2 calls on 2,000 ranks");
+    assert_eq!(folder.json("replay job.log --check", 0)["comms"].as_array().unwrap().len(), 251);
 
     let json = folder.json("replay job.log --comm B07d", 0);
     assert_eq!(figures(&json), [1, 0, 0]);

@@ -14,8 +14,7 @@ use crate::replay::program::TURNS;
 
 const OUTSIDE: &str = "outside the window that all ranks have";
 const BEYOND: &str = "beyond the end of another rank's record";
-const WINDOW: &str =
-    "the log holds only a window of the job: replaying the part that all ranks have";
+const WINDOW: &str = "the log holds only a window of the job: what all ranks have is replayed";
 
 #[derive(Clone, Copy)]
 pub struct Meeting {

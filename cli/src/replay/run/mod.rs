@@ -7,7 +7,7 @@ mod player;
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use collscope_algos::{Algo, Comm, OpKind};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
@@ -89,8 +89,7 @@ pub fn run(
     outcome.failure =
         player.as_ref().err().or(result.as_ref().err()).map(|error| format!("{error:#}"));
     // The communicators live until all have ended, or a rank that is merely absent would seem dead.
-    crew.all(true)?;
-    crew.collect(outcome)
+    crew.all(true).and_then(|_| crew.collect(outcome)).context("the replay has no results")
 }
 
 fn progress_bar(calls: usize) -> ProgressBar {

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use anyhow::Result;
-use collscope_algos::{Algo, Call, CallGroup, Comm, Input, Label, OpKind, Output};
+use collscope_algos::{Algo, Call, CallGroup, Comm, Label, OpKind, Output};
 use collscope_profiler::Profiler;
 use indicatif::ProgressBar;
 
 use super::data::{Data, Expected, Patterns};
 use super::{Options, Tally, fit};
+use crate::bench::memory::Memory;
 use crate::replay::ledger::Ledger;
 use crate::replay::program::{Action, Demand, LINE, Pause, Program, Shape, Split, Step, Timed};
 
@@ -35,11 +36,11 @@ struct Ready<'a> {
 
 impl Ready<'_> {
     #[inline(always)]
-    fn call<'a>(&'a self, inputs: Input<'a>, turn: u8, output: Output<'a>) -> Call<'a> {
+    fn call<'a>(&'a self, inputs: &'a Memory, turn: u8, output: Output<'a>) -> Call<'a> {
         let &Shape { kind, dtype, reduction, peer, .. } = self.shape;
         let start = self.input_start + usize::from(turn) * LINE as usize;
-        let input = inputs.slice(start..start + self.input).cast(dtype);
-        let output = output.slice(0..self.output).cast(dtype);
+        let input = inputs.input(start..start + self.input).cast(dtype);
+        let output = output.cast(dtype);
         let call = match kind {
             OpKind::AllReduce => Call::all_reduce(input, output, reduction),
             OpKind::AllGather => Call::all_gather(input, output),
@@ -61,6 +62,19 @@ impl Ready<'_> {
         if let Some(tag) = self.tag { call.tag(tag) } else { call }
     }
 
+    #[inline]
+    fn comm<'c>(&self, comms: &'c [Option<Comm>]) -> &'c Comm {
+        comms[self.shape.comm].as_ref().expect("the plan was rehearsed")
+    }
+
+    /// Chooses the algorithm if it has none yet, and returns the communicator.
+    #[inline]
+    fn settle<'c>(&mut self, comms: &'c [Option<Comm>], asked: Option<Algo>) -> &'c Comm {
+        let comm = self.comm(comms);
+        self.algo.get_or_insert_with(|| fit::algo(self.shape, comm, asked));
+        comm
+    }
+
     /// What it takes of the output, in a group.
     fn room(&self) -> usize {
         self.output.next_multiple_of(LINE as usize)
@@ -74,9 +88,6 @@ pub struct Player<'a> {
     calls: Vec<Option<Ready<'a>>>,
     comms: Vec<Option<Comm>>,
     data: Data,
-    /// The size of each of the two buffers.
-    input_bytes: usize,
-    output_bytes: usize,
     patterns: Patterns,
     clock: Profiler,
     /// Calls return before they have finished.
@@ -123,21 +134,7 @@ impl<'a> Player<'a> {
         let (clock, on_stream) = (world.profiler().clone(), world.device().is_some());
         let mut comms: Vec<Option<Comm>> = program.comms.iter().map(|_| None).collect();
         comms[0] = Some(world);
-        let (input_bytes, output_bytes) =
-            ((demand.bytes() - demand.output) as usize, demand.output as usize);
-        Ok(Self {
-            program,
-            options,
-            calls,
-            comms,
-            data,
-            input_bytes,
-            output_bytes,
-            patterns,
-            clock,
-            on_stream,
-            last: (0, 0),
-        })
+        Ok(Self { program, options, calls, comms, data, patterns, clock, on_stream, last: (0, 0) })
     }
 
     /// Makes the communicators that the program starts with.
@@ -160,7 +157,7 @@ impl<'a> Player<'a> {
             }
             match &program.actions[batch[0].0 as usize] {
                 Action::Call(shape) => {
-                    self.run(batch, shape.grouped)?;
+                    if shape.grouped { self.run_group(batch) } else { self.run_alone(batch[0]) }?;
                     done += batch.len() as u64;
                 }
                 Action::Split(split) => self.split(*split)?,
@@ -171,61 +168,60 @@ impl<'a> Player<'a> {
     }
 
     #[inline]
-    fn run(&mut self, batch: &[Step], grouped: bool) -> Result<()> {
-        let Self { calls, comms, data, clock, .. } = self;
-        let comm =
-            |ready: &Ready| comms[ready.shape.comm].as_ref().expect("the plan was rehearsed");
-        for step in batch {
-            if let Some(ready) =
-                calls[step.0 as usize].as_mut().filter(|ready| ready.algo.is_none())
-            {
-                ready.algo = Some(fit::algo(ready.shape, comm(ready), self.options.algo));
-            }
-        }
-        let mut made =
-            batch.iter().filter_map(|step| Some((calls[step.0 as usize].as_ref()?, step.1)));
-        let (inputs, mut output) =
-            (data.inputs.input(0..self.input_bytes), data.output.output(0..self.output_bytes));
-
-        let begin;
-        if grouped {
-            let mut group = CallGroup::new();
-            for (ready, turn) in made.clone() {
-                let own;
-                (own, output) = output.split_at(ready.room());
-                group.push(comm(ready), ready.call(inputs, turn, own));
-            }
-            begin = clock.now_ns();
-            group.run()?;
-        } else {
-            let Some((ready, turn)) = made.clone().next() else { return Ok(()) };
-            begin = clock.now_ns();
-            comm(ready).run(ready.call(inputs, turn, output))?;
-        }
+    fn run_alone(&mut self, Step(action, turn, _): Step) -> Result<()> {
+        let Some(ready) = &mut self.calls[action as usize] else { return Ok(()) };
+        let comm = ready.settle(&self.comms, self.options.algo);
+        let call = ready.call(&self.data.inputs, turn, self.data.output.output(0..ready.output));
+        let begin = self.clock.now_ns();
+        comm.run(call)?;
         if self.on_stream {
-            made.try_for_each(|(ready, _)| comm(ready).synchronize())?;
+            comm.synchronize()?;
         }
-        self.last = (begin, clock.now_ns());
-        self.count(batch)
+        self.last = (begin, self.clock.now_ns());
+        self.count(action, turn, 0).map(drop)
     }
 
-    /// Verifies a batch's results, and clears them so that the next must write its own.
-    #[inline]
-    fn count(&mut self, batch: &[Step]) -> Result<()> {
-        let (mut start, ns) = (0, self.last.1.saturating_sub(self.last.0));
-        for &Step(action, turn, _) in batch {
-            let Some(ready) = &mut self.calls[action as usize] else { continue };
-            ready.replayed.add(1, ns);
-            if self.options.verify && ready.output > 0 {
-                let (output, range) = (&mut self.data.output, start..start + ready.output);
-                let right =
-                    self.patterns.is_right(&output.read(range.clone())?, &ready.expected, turn);
-                ready.wrong += u64::from(!right);
-                output.write(range, |bytes| bytes.fill(0))?;
+    fn run_group(&mut self, batch: &[Step]) -> Result<()> {
+        let Self { calls, comms, data, .. } = self;
+        let mut room = 0;
+        for step in batch {
+            if let Some(ready) = &mut calls[step.0 as usize] {
+                ready.settle(comms, self.options.algo);
+                room += ready.room();
             }
-            start += ready.room();
         }
-        Ok(())
+        let made = batch.iter().filter_map(|step| Some((calls[step.0 as usize].as_ref()?, step.1)));
+        let (mut group, mut output) = (CallGroup::new(), data.output.output(0..room));
+        for (ready, turn) in made.clone() {
+            let own;
+            (own, output) = output.split_at(ready.room());
+            group.push(
+                ready.comm(comms),
+                ready.call(&data.inputs, turn, own.slice(0..ready.output)),
+            );
+        }
+        let begin = self.clock.now_ns();
+        group.run()?;
+        for (ready, _) in made.filter(|_| self.on_stream) {
+            ready.comm(comms).synchronize()?;
+        }
+        self.last = (begin, self.clock.now_ns());
+        batch.iter().try_fold(0, |start, step| self.count(step.0, step.1, start)).map(drop)
+    }
+
+    /// Verifies the result at `start` and clears it, so that the next call must write its own.
+    /// Returns where the next result of its group starts.
+    #[inline(always)]
+    fn count(&mut self, action: u32, turn: u8, start: usize) -> Result<usize> {
+        let Some(ready) = &mut self.calls[action as usize] else { return Ok(start) };
+        ready.replayed.add(1, self.last.1.saturating_sub(self.last.0));
+        if self.options.verify && ready.output > 0 {
+            let (output, range) = (&mut self.data.output, start..start + ready.output);
+            let right = self.patterns.is_right(&output.read(range.clone())?, &ready.expected, turn);
+            ready.wrong += u64::from(!right);
+            output.write(range, |bytes| bytes.fill(0))?;
+        }
+        Ok(start + ready.room())
     }
 
     fn split(&mut self, Split { parent, color, key, child }: Split) -> Result<()> {
