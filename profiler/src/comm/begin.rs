@@ -26,25 +26,34 @@ pub(crate) struct Turn {
     memos: [Memo; 2],
 }
 
+/// The bits of `CommState::extras`: the reasons why an op that the rule passes over needs more.
+pub(super) mod extra {
+    pub const FORCE_FLAG: u8 = 1;
+    pub const FORCED_STEP: u8 = 2;
+    pub const FORCED: u8 = FORCE_FLAG | FORCED_STEP;
+    pub const LOGGED: u8 = 4;
+}
+
 type Sizes<'a> = Option<(&'a [usize], &'a [usize])>;
 
 impl CommState {
     /// Inlined, so that whatever a call site leaves out of its op costs nothing.
     #[inline(always)]
     pub fn begin(
-        self: &Arc<Self>,
+        &self,
         op: &Op<'_>,
         group: Option<&Group>,
         caller: &'static Location<'static>,
     ) -> ActiveOp {
         let view = &self.view;
+        let begin = op.issued_at.map_or_else(|| self.clock.ticks(), |ns| self.clock.ticks_in(ns));
         let mut turn = self.turn.lock();
         let site = match op.site {
             Site::Caller => site_number(caller),
             Site::At(location) => site_number(location),
             Site::Nowhere => 0,
         };
-        if site > turn.names || op.algo > turn.names || op.tag > turn.names {
+        if site.max(op.algo).max(op.tag) > turn.names {
             turn.names = self.recorder.need_name(site.max(op.algo).max(op.tag));
         }
         let bytes = op.kind.bytes(op.count, op.dtype, view.size());
@@ -69,7 +78,6 @@ impl CommState {
             self.decide(&mut turn, op.kind, supplied.unwrap_or(op_count), group);
 
         let taken = turn.cursor.next(view.slots);
-        let begin = op.issued_at.map_or_else(|| self.clock.ticks(), |ns| self.clock.ticks_in(ns));
         let args = OpArgs {
             what: OpArgs::what(op.kind, op.dtype, op.reduction, op.peer)
                 | op.stream.map_or(0, |_| OpArgs::HAS_STREAM),
@@ -84,32 +92,28 @@ impl CommState {
             group: group.map_or(0, |group| group.number.into()),
             peer_sizes: op.sizes.map_or(0, |(send, recv)| view.push_peer_sizes(send, recv)),
         };
+        let live = Live { state: NonNull::from(self), slot: None, ticket: 0, seq, begin, logged: None, flags: Flags::NONE };
         let Some((slot, ticket)) = taken else {
+            std::hint::cold_path();
+            self.spare.fill(0, args.pack());
             issued.inspect(|issued| issued.publish(seq + 1));
-            let (state, logged) = self.begin_without_slot(args, op.sizes, row, chosen);
-            return ActiveOp(Some(Live {
-                state,
-                slot: None,
-                ticket: 0,
-                seq,
-                begin,
-                logged,
-                flags: Flags::NONE,
-            }));
+            let (state, logged) = self.begin_without_slot(op.sizes, row, chosen);
+            return ActiveOp(Some(Live { state, logged, ..live }));
         };
         slot.fill(ticket, args.pack());
+        let mut live = Live { slot: Some(slot), ticket, ..live };
         position.head.publish(ticket);
         issued.inspect(|issued| issued.publish(seq + 1));
+        let extras = self.extras.load(Relaxed);
+        if !chosen && !op.force && extras == 0 {
+            return ActiveOp(Some(live));
+        }
 
-        let state = NonNull::from(&**self);
-        let mut live =
-            Live { state, slot: Some(slot), ticket, seq, begin, logged: None, flags: Flags::NONE };
-        if chosen || op.force || self.is_forced() {
-            std::hint::cold_path();
+        std::hint::cold_path();
+        if chosen || op.force || extras & extra::FORCED != 0 {
             live.flags = self.begin_trace(slot, row, chosen, [sample_count, bytes], op.sizes);
         }
-        if self.logs {
-            std::hint::cold_path();
+        if extras & extra::LOGGED != 0 {
             live.logged = self.log_op(slot, op.sizes);
         }
         drop(turn);
@@ -171,24 +175,14 @@ impl CommState {
 
     /// Unfinished ops fill the ring. The pointer owns a reference count.
     #[cold]
-    fn begin_without_slot(
-        self: &Arc<Self>,
-        args: OpArgs,
-        sizes: Sizes<'_>,
-        row: &RowBlock,
-        chosen: bool,
-    ) -> (NonNull<Self>, Option<Place>) {
+    fn begin_without_slot(&self, sizes: Sizes<'_>, row: &RowBlock, chosen: bool) -> (NonNull<Self>, Option<Place>) {
         self.view.header.position.unrecorded.add(1);
         if chosen && self.reports.load(Relaxed) {
             row.samples.add(1);
             row.dropped.fetch_add(1, Relaxed);
         }
-        let state =
-            NonNull::new(Arc::into_raw(self.clone()).cast_mut()).expect("it came from an Arc");
-        (
-            state,
-            self.recorder.call_log.as_ref().and_then(|log| log.begin(self.serial, &args, sizes)),
-        )
+        let shared = self.own.upgrade().and_then(|own| NonNull::new(Arc::into_raw(own).cast_mut()));
+        (shared.expect("a communicator holds its state"), self.log_op(&self.spare, sizes))
     }
 
     #[cold]

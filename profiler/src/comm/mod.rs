@@ -50,7 +50,7 @@ impl Communicator {
         let timeout = options.timeout.unwrap_or(profiler.config().timeout);
         let state = profiler.shared().and_then(|shared| {
             let state =
-                Arc::new(CommState::new(shared, profiler.sampling(), info, options, timeout)?);
+                CommState::new(shared, profiler.sampling(), info, options, timeout)?;
             shared.watch(&state);
             Some(state)
         });
@@ -101,7 +101,7 @@ impl Communicator {
 
     /// Traces every op, whatever the sampling rule says, until it is turned off again.
     pub fn set_force_trace(&self, on: bool) {
-        self.state().inspect(|state| state.forced.store(on, Relaxed));
+        self.state().inspect(|state| state.set_extra(begin::extra::FORCE_FLAG, on));
     }
 
     /// Changes its sampling weight from a count on. Give all ranks the same count, ahead of time.

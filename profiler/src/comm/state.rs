@@ -1,8 +1,8 @@
 //! A communicator's state, shared by its handles, its ops and the watchdog.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::time::Duration;
 
 use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
@@ -12,7 +12,7 @@ use collscope_trace::layout::{CommHeader, CommView, OpSlot, Overlay, Wire, comm_
 use collscope_trace::text::printable;
 
 use super::CommInfo;
-use super::begin::Turn;
+use super::begin::{Turn, extra};
 use super::builder::Options;
 use super::trouble::Trouble;
 use crate::clock::Clock;
@@ -39,8 +39,9 @@ pub(crate) struct CommState {
     /// One for each slot.
     pub traces: Traces,
     pub recorder: Arc<Recorder>,
-    /// The call log is on.
-    pub logs: bool,
+    /// Holds the arguments of an op that has no slot, while it begins.
+    pub spare: OpSlot,
+    pub own: Weak<Self>,
     /// For collectives, and for sends and receives.
     pub samplers: [Sampler; 2],
     pub counter: Option<Arc<AtomicU64>>,
@@ -49,8 +50,7 @@ pub(crate) struct CommState {
     pub step: AtomicU64,
     /// The rank filter lets this rank trace.
     pub reports: AtomicBool,
-    pub forced: AtomicBool,
-    step_forced: AtomicBool,
+    pub extras: AtomicU8,
     step_interval: u64,
     pub serial: u32,
     pub info: CommInfo,
@@ -67,7 +67,7 @@ impl CommState {
         mut info: CommInfo,
         options: Options,
         timeout: Duration,
-    ) -> Option<Self> {
+    ) -> Option<Arc<Self>> {
         if info.rank >= info.size || info.size > MAX_RANKS {
             let (library, rank, size) = (printable(&info.library), info.rank, info.size);
             error!(
@@ -90,20 +90,20 @@ impl CommState {
             Some(weight) => Sampler::new(config.sampling_mode, weight),
             None => registry.sampler(&info.library),
         };
-        let state = Self {
+        let mut state = Self {
             birth: recorder.birth,
             turn: SpinLock::new(Turn::default()),
             clock: recorder.clock.clone(),
             view: CommView::new(section)?,
             traces: Traces::new(capacity)?,
-            logs: recorder.call_log.is_some(),
+            spare: OpSlot::new(AtomicU64::default),
+            own: Weak::new(),
             samplers: [sampler(), sampler()],
             counter: options.counter,
             timeout_ms: crate::op::timeout_ms(timeout),
             step: AtomicU64::new(0),
             reports: AtomicBool::new(false),
-            forced: AtomicBool::new(false),
-            step_forced: AtomicBool::new(false),
+            extras: AtomicU8::new(if recorder.call_log.is_some() { extra::LOGGED } else { 0 }),
             step_interval: config.step_interval_for(&info.library).max(0) as u64,
             serial: shared.next_serial(),
             trouble: Trouble::new(options.on_abort, options.poll_errors),
@@ -119,7 +119,10 @@ impl CommState {
         state.publish(&members);
         state.reports.store(config.reports_rank(&state.info.library, state.global_rank()), Relaxed);
         state.publish_weight();
-        Some(state)
+        Some(Arc::new_cyclic(|own| {
+            state.own = own.clone();
+            state
+        }))
     }
 
     fn publish(&self, members: &[u32]) {
@@ -180,13 +183,19 @@ impl CommState {
 
     #[inline]
     pub fn is_forced(&self) -> bool {
-        self.forced.load(Relaxed) | self.step_forced.load(Relaxed)
+        self.extras.load(Relaxed) & extra::FORCED != 0
+    }
+
+    pub fn set_extra(&self, bit: u8, on: bool) {
+        match on {
+            true => self.extras.fetch_or(bit, Relaxed),
+            false => self.extras.fetch_and(!bit, Relaxed),
+        };
     }
 
     pub fn set_step(&self, step: u64) {
         self.step.store(step.saturating_add(1), Relaxed);
-        self.step_forced
-            .store(self.step_interval != 0 && step.is_multiple_of(self.step_interval), Relaxed);
+        self.set_extra(extra::FORCED_STEP, self.step_interval != 0 && step.is_multiple_of(self.step_interval));
     }
 
     pub fn set_weight_from(&self, weight: i64, from: [u64; 2]) {

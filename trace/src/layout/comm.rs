@@ -7,7 +7,7 @@ use crate::job::{MAX_RANKS, PeerCounts};
 use crate::{DType, OpKind, ReduceOp};
 
 /// The words of arguments in a slot.
-pub const OP_WORDS: usize = 12;
+pub const OP_WORDS: usize = 11;
 
 /// A slot of the ring as it lies in a file: two cache lines.
 pub type OpSlot = Slot<AtomicU64, OP_WORDS>;
@@ -206,7 +206,7 @@ impl<'a> CommView<'a> {
 /// 0 what: kind, dtype << 8, (reduction + 1) << 16, flags << 24, (peer + 1) << 32
 /// 1 labels: algorithm, tag << 16, call site << 32
 /// 2 count   3 stream   4 timeout in ms   5 seq   6 op count   7 begin
-/// 8 step + 1   9 group   10 place of its sizes per peer   11 unused
+/// 8 step + 1   9 group   10 place of its sizes per peer
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpArgs {
@@ -257,14 +257,14 @@ impl OpArgs {
     pub fn pack(&self) -> [u64; OP_WORDS] {
         let Self { what, labels, count, stream, timeout_ms, seq, op_count, begin, .. } = *self;
         let Self { step, group, peer_sizes, .. } = *self;
-        [what, labels, count, stream, timeout_ms, seq, op_count, begin, step, group, peer_sizes, 0]
+        [what, labels, count, stream, timeout_ms, seq, op_count, begin, step, group, peer_sizes]
     }
 
     /// From words.
     #[inline]
     pub fn unpack(words: [u64; OP_WORDS]) -> Self {
         let [what, labels, count, stream, timeout_ms, seq, op_count, begin, rest @ ..] = words;
-        let [step, group, peer_sizes, _] = rest;
+        let [step, group, peer_sizes] = rest;
         Self {
             what,
             labels,

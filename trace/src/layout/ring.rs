@@ -116,7 +116,7 @@ impl Ending {
 /// One op.
 ///
 /// ```text
-/// state | progress | started | end | N words of arguments
+/// state | progress | started | end | N words of arguments | unused
 /// ```
 ///
 /// `progress` is `error code << 32 | (phase + 1) << 24 | (awaited rank + 1)`. Times are ticks.
@@ -127,6 +127,7 @@ pub struct Slot<W, const N: usize> {
     started: W,
     end: W,
     args: [W; N],
+    unused: W,
 }
 
 /// A slot's contents, all of one op.
@@ -169,7 +170,7 @@ impl<W: Word, const N: usize> Slot<W, N> {
     /// An empty slot.
     pub fn new(zero: impl Fn() -> W) -> Self {
         let args = std::array::from_fn(|_| zero());
-        Self { state: zero(), progress: zero(), started: zero(), end: zero(), args }
+        Self { state: zero(), progress: zero(), started: zero(), end: zero(), args, unused: zero() }
     }
 
     /// Its state now.
