@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use collscope_trace::control::Control;
+use collscope_trace::control::{Control, Start};
 use collscope_trace::job::Liveness;
 use collscope_trace::layout::FileKind;
 use collscope_trace::record::{self, Process};
@@ -86,13 +86,14 @@ pub fn set(args: SetArgs) -> Result<Exit> {
     let (end, second) = look()?;
     let notice = if networked { NETWORK_NOTICE } else { NOTICE } + end.elapsed();
     let ahead = notice.div_duration_f64(end - start);
-    let from = second.iter().map(|(&id, now)| {
-        let then = first.get(&id).unwrap_or(&[0; 2]);
+    let from = second.iter().map(|(comm, now)| {
+        let then = first.get(comm).unwrap_or(&[0; 2]);
         let margin = |lane: usize| (now[lane].saturating_sub(then[lane]) as f64 * ahead) as u64;
         // A job that is between steps may issue a burst before its ranks have heard.
-        (id, [0, 1].map(|lane| now[lane].saturating_add(margin(lane).max(256))))
+        let counts = [0, 1].map(|lane| now[lane].saturating_add(margin(lane).max(256)));
+        Start { library: comm.0.clone(), id: comm.1, counts }
     });
-    let from: Vec<(u64, [u64; 2])> = from.collect();
+    let from: Vec<Start> = from.collect();
 
     let change = |control: &mut Control| control.request_weight(library, args.weight, from.clone());
     let answered = wait_for(&before, request(&args.dir, change)?);
@@ -102,7 +103,7 @@ pub fn set(args: SetArgs) -> Result<Exit> {
         answered.len(),
         before.len()
     );
-    for (id, [count, _]) in from.iter().take(8) {
+    for Start { id, counts: [count, _], .. } in from.iter().take(8) {
         text += &format!("  communicator {id:#x} changes at count {count}\n");
     }
     if from.len() > 8 {
@@ -113,14 +114,14 @@ pub fn set(args: SetArgs) -> Result<Exit> {
 }
 
 /// The highest counts on each live communicator, over its ranks.
-fn counts(processes: &[Process], library: Option<&str>) -> BTreeMap<u64, [u64; 2]> {
+fn counts(processes: &[Process], library: Option<&str>) -> BTreeMap<(String, u64), [u64; 2]> {
     let key = collscope_profiler::library_key;
     let comms = processes.iter().flat_map(|process| &process.comms).filter(|comm| !comm.closed);
-    let mut highest = BTreeMap::<u64, [u64; 2]>::new();
+    let mut highest = BTreeMap::<_, [u64; 2]>::new();
     for comm in
         comms.filter(|comm| library.is_none_or(|library| key(library) == key(&comm.library)))
     {
-        let counts = highest.entry(comm.id).or_default();
+        let counts = highest.entry((key(&comm.library), comm.id)).or_default();
         *counts = [0, 1].map(|lane| counts[lane].max(comm.counts[lane]));
     }
     highest

@@ -120,8 +120,8 @@ fn dump_template(text: &str) -> Result<String, String> {
 }
 
 fn record_size(text: &str) -> Result<u64, String> {
-    let size = Some(parse::parse_size(text)?).filter(|size| (4 << 20..=1 << 40).contains(size));
-    size.ok_or_else(|| "expected a size from 4M to 1T".to_owned())
+    let size = Some(parse::parse_size(text)?).filter(|size| (4 << 20..=16 << 30).contains(size));
+    size.ok_or_else(|| "expected a size from 4M to 16G".to_owned())
 }
 
 fn flag(value: &bool) -> Value {

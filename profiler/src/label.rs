@@ -84,7 +84,7 @@ static SITE_TABLE: [Site; SITES] =
     [const { Site { address: AtomicUsize::new(0), number: AtomicU16::new(0) } }; SITES];
 
 /// The number of a call site, or 0 if there are too many.
-#[inline]
+#[inline(always)]
 pub(crate) fn site_number(location: &'static Location<'static>) -> u16 {
     let address = std::ptr::from_ref(location).addr();
     let home = address / size_of::<Location<'_>>() % SITES;

@@ -24,6 +24,7 @@ use crate::store::call_log::CallLog;
 use crate::store::{Store, disk};
 use crate::threads::Crew;
 
+pub(crate) const ANCHOR_PERIOD: std::time::Duration = std::time::Duration::from_secs(10);
 const NAME_WORDS: usize = (256 << 10) / 8;
 
 pub(crate) struct Recorder {
@@ -123,6 +124,7 @@ impl Recorder {
         recorder.write_header(config, nonce);
         recorder.call_log = recorder.open_call_log(config, usable.as_deref(), complaint);
         recorder.anchor();
+        recorder.anchor_log();
         // Only a record that can be read gets a record's name.
         match (draft, usable.filter(|_| recorder.store.is_mapped())) {
             (Some(draft), Some(path)) => std::fs::rename(&draft, &path).unwrap_or_else(|error| {
@@ -184,7 +186,11 @@ impl Recorder {
     pub fn anchor(&self) {
         let anchor = self.clock.anchor();
         self.anchors.push(anchor.0, anchor.1);
-        self.call_log.iter().for_each(|log| log.anchor(anchor));
+    }
+
+    /// The same for the call log, which may wait for the disk.
+    pub fn anchor_log(&self) {
+        self.call_log.iter().for_each(|log| log.anchor(&self.clock));
     }
 
     /// Stores the names up to this number in the record, and gives the number that it has reached.

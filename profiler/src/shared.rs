@@ -81,6 +81,10 @@ impl Shared {
             let own = shared.clone();
             shared.keeper.spawn("files", move || files::tend(&own));
         }
+        if shared.files.need_heartbeat() {
+            let own = shared.clone();
+            shared.keeper.spawn("beat", move || files::beat(&own));
+        }
         Some(shared)
     }
 
@@ -183,6 +187,7 @@ impl Shared {
         self.keeper.join(EXIT_PATIENCE);
         self.incidents.join(EXIT_PATIENCE);
         self.recorder.anchor();
+        self.recorder.anchor_log();
         self.recorder.call_log.iter().for_each(|log| log.close());
         let header = self.recorder.store.header();
         header.heartbeat.set(collscope_trace::record::unix_now_ns());
@@ -197,8 +202,10 @@ fn apply(change: &WeightChange, state: &CommState) {
         .as_ref()
         .is_none_or(|library| library_key(library) == library_key(&state.info.library))
     {
-        let from = change.from.iter().find(|(id, _)| *id == state.info.id);
-        state.set_weight_from(change.weight, from.map_or([0; 2], |&(_, counts)| counts));
+        let library = library_key(&state.info.library);
+        let from =
+            change.from.iter().find(|start| start.id == state.info.id && start.library == library);
+        state.set_weight_from(change.weight, from.map_or([0; 2], |start| start.counts));
     }
 }
 

@@ -30,6 +30,17 @@ impl<T> SpinLock<T> {
         Guard(self)
     }
 
+    pub fn lock_within(&self, patience: std::time::Duration) -> Option<Guard<'_, T>> {
+        let start = std::time::Instant::now();
+        while self.locked.swap(true, Acquire) {
+            if start.elapsed() > patience {
+                return None;
+            }
+            std::thread::yield_now();
+        }
+        Some(Guard(self))
+    }
+
     #[cold]
     fn wait(&self) {
         for tries in 0u64.. {

@@ -85,7 +85,7 @@ thread_local! {
 /// Runs `work`, and turns a panic into its message and backtrace.
 pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     static HOOK: Once = Once::new();
-    if !thread::panicking() {
+    if cfg!(panic = "unwind") && !thread::panicking() {
         // Only a hook sees the stack before it unwinds. Other panics go where they went before.
         HOOK.call_once(|| {
             let earlier = panic::take_hook();

@@ -119,7 +119,7 @@ pub struct Memo {
 
 impl Memo {
     /// The same as [`Sampler::should_trace`].
-    #[inline]
+    #[inline(always)]
     pub fn should_trace(&mut self, sampler: &Sampler, count: u64) -> bool {
         if count.wrapping_sub(self.from) >= self.length
             || sampler.0.version.load(Relaxed) != self.version

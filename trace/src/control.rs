@@ -4,7 +4,7 @@
 //! collscope-control 1
 //! dump <serial> trouble|operator
 //! refresh <serial>
-//! weight <serial> <weight> <id>:<from>:<p2p from>,... <library, or * for all>
+//! weight <serial> <weight> <library>:<id>:<from>:<p2p from>,... <library, or * for all>
 //! ```
 //!
 //! It is replaced by rename, under `control.lock`. Readers skip lines that they do not know.
@@ -20,6 +20,17 @@ pub const FILE_NAME: &str = "control";
 const FIRST_LINE: &str = "collscope-control 1";
 const MAX_BYTES: u64 = 16 << 20;
 
+/// Where a new weight begins on one communicator.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Start {
+    /// The key of its library, which has no spaces or punctuation.
+    pub library: String,
+    /// Its id.
+    pub id: u64,
+    /// The counts for collectives, and for sends and receives.
+    pub counts: [u64; 2],
+}
+
 /// A new sampling weight.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WeightChange {
@@ -29,9 +40,8 @@ pub struct WeightChange {
     pub library: Option<String>,
     /// The weight.
     pub weight: i64,
-    /// For each communicator id, the counts from which the weight holds for collectives and for
-    /// sends and receives. On other communicators it holds from the start.
-    pub from: Vec<(u64, [u64; 2])>,
+    /// Where it begins to hold. On other communicators it holds from the start.
+    pub from: Vec<Start>,
 }
 
 /// The requests that stand. Serial numbers rise from 1.
@@ -64,12 +74,7 @@ impl Control {
     }
 
     /// Asks for a new weight, in place of the changes that it overrides.
-    pub fn request_weight(
-        &mut self,
-        library: Option<&str>,
-        weight: i64,
-        from: Vec<(u64, [u64; 2])>,
-    ) {
+    pub fn request_weight(&mut self, library: Option<&str>, weight: i64, from: Vec<Start>) {
         let (serial, library) = (self.serial().saturating_add(1), library.map(str::to_lowercase));
         self.weights.retain(|change| library.is_some() && change.library != library);
         self.weights.push(WeightChange { serial, library, weight, from });
@@ -139,10 +144,11 @@ impl Control {
     }
 }
 
-fn parse_start(text: &str) -> Option<(u64, [u64; 2])> {
+fn parse_start(text: &str) -> Option<Start> {
     let mut parts = text.split(':');
+    let library = parts.next()?.to_owned();
     let id = u64::from_str_radix(parts.next()?, 16).ok()?;
-    Some((id, [parts.next()?.parse().ok()?, parts.next()?.parse().ok()?]))
+    Some(Start { library, id, counts: [parts.next()?.parse().ok()?, parts.next()?.parse().ok()?] })
 }
 
 impl fmt::Display for Control {
@@ -157,8 +163,8 @@ impl fmt::Display for Control {
         }
         for WeightChange { serial, library, weight, from } in &self.weights {
             write!(f, "weight {serial} {weight} ")?;
-            for (id, [collectives, p2p]) in from {
-                write!(f, "{id:x}:{collectives}:{p2p},")?;
+            for Start { library, id, counts: [collectives, p2p] } in from {
+                write!(f, "{library}:{id:x}:{collectives}:{p2p},")?;
             }
             f.write_char(' ')?;
             writeln!(f, "{}", library.as_deref().unwrap_or("*").replace('\n', " "))?;
@@ -177,7 +183,11 @@ mod tests {
         let written = Control::update(dir.path(), |control| {
             control.request_weight(None, 5, vec![]);
             control.request_dump(true);
-            control.request_weight(Some("My Lib"), -1, vec![(0xab, [7, 8]), (u64::MAX, [0, 1])]);
+            control.request_weight(
+                Some("My Lib"),
+                -1,
+                vec![Start { library: "my_lib".into(), id: u64::MAX, counts: [7, 8] }],
+            );
         });
         let read = Control::read(dir.path()).unwrap();
         assert_eq!(read, written.unwrap());

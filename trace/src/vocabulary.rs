@@ -124,7 +124,7 @@ impl OpKind {
     }
 
     /// The op's size as nccl-tests states it: the bytes of the larger buffer.
-    #[inline]
+    #[inline(always)]
     pub const fn bytes(self, count: u64, dtype: DType, ranks: u32) -> u64 {
         let per_rank = matches!(
             self,

@@ -11,7 +11,10 @@ const ERRORS_SHOWN: usize = 3;
 
 fn extent(scene: &Scene) -> String {
     let job = scene.index.job;
-    format!("{} on {}", words::count(job.records(), "op"), words::count(job.ranks().len(), "rank"))
+    let mut members = job.ranks().iter().flat_map(|rank| &rank.members);
+    let wrapped = members.any(|member| member.history == collscope_trace::job::History::Window);
+    let (ops, ranks) = (words::count(job.records(), "op"), words::count(job.ranks().len(), "rank"));
+    format!("{}{ops} on {ranks}", if wrapped && job.records() > 1 { "the last " } else { "" })
 }
 
 fn cannot_tell(scene: &Scene, why: String) -> Finding {

@@ -92,7 +92,15 @@ impl CommState {
             group: group.map_or(0, |group| group.number.into()),
             peer_sizes: op.sizes.map_or(0, |(send, recv)| view.push_peer_sizes(send, recv)),
         };
-        let live = Live { state: NonNull::from(self), slot: None, ticket: 0, seq, begin, logged: None, flags: Flags::NONE };
+        let live = Live {
+            state: NonNull::from(self),
+            slot: None,
+            ticket: 0,
+            seq,
+            begin,
+            logged: None,
+            flags: Flags::NONE,
+        };
         let Some((slot, ticket)) = taken else {
             std::hint::cold_path();
             self.spare.fill(0, args.pack());
@@ -175,7 +183,12 @@ impl CommState {
 
     /// Unfinished ops fill the ring. The pointer owns a reference count.
     #[cold]
-    fn begin_without_slot(&self, sizes: Sizes<'_>, row: &RowBlock, chosen: bool) -> (NonNull<Self>, Option<Place>) {
+    fn begin_without_slot(
+        &self,
+        sizes: Sizes<'_>,
+        row: &RowBlock,
+        chosen: bool,
+    ) -> (NonNull<Self>, Option<Place>) {
         self.view.header.position.unrecorded.add(1);
         if chosen && self.reports.load(Relaxed) {
             row.samples.add(1);

@@ -49,8 +49,7 @@ impl Communicator {
     fn register(profiler: Profiler, info: CommInfo, options: builder::Options) -> Self {
         let timeout = options.timeout.unwrap_or(profiler.config().timeout);
         let state = profiler.shared().and_then(|shared| {
-            let state =
-                CommState::new(shared, profiler.sampling(), info, options, timeout)?;
+            let state = CommState::new(shared, profiler.sampling(), info, options, timeout)?;
             shared.watch(&state);
             Some(state)
         });

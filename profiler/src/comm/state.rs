@@ -1,14 +1,16 @@
 //! A communicator's state, shared by its handles, its ops and the watchdog.
 
-use std::sync::{Arc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 use collscope_trace::job::MAX_RANKS;
 use collscope_trace::layout::calls::Entry;
-use collscope_trace::layout::{CommHeader, CommView, OpSlot, Overlay, Wire, comm_flags, optional};
+use collscope_trace::layout::{
+    CommHeader, CommView, OpSlot, Overlay, ROW_TABLE_WORDS, Wire, comm_flags, optional,
+};
 use collscope_trace::text::printable;
 
 use super::CommInfo;
@@ -86,6 +88,7 @@ impl CommState {
         let header = CommHeader::over(section)?;
         header.size.set(info.size.into());
         header.capacity.set(capacity as u64);
+        header.row_words.set(ROW_TABLE_WORDS as u64);
         let sampler = || match options.weight {
             Some(weight) => Sampler::new(config.sampling_mode, weight),
             None => registry.sampler(&info.library),
@@ -195,7 +198,10 @@ impl CommState {
 
     pub fn set_step(&self, step: u64) {
         self.step.store(step.saturating_add(1), Relaxed);
-        self.set_extra(extra::FORCED_STEP, self.step_interval != 0 && step.is_multiple_of(self.step_interval));
+        self.set_extra(
+            extra::FORCED_STEP,
+            self.step_interval != 0 && step.is_multiple_of(self.step_interval),
+        );
     }
 
     pub fn set_weight_from(&self, weight: i64, from: [u64; 2]) {

@@ -142,9 +142,7 @@ impl CommState {
         if result == WorkResult::CommError {
             self.trouble.has_error.store(true, Release);
         }
-        if !self.trouble.has_failed() {
-            self.fail(result, code, message, op.as_ref());
-        }
+        self.fail(result, code, message, op.as_ref());
         !self.trouble.op_has_failed.swap(true, Relaxed)
     }
 
@@ -162,9 +160,18 @@ impl CommState {
 
     fn fail(&self, result: WorkResult, code: i32, cause: &str, op: Option<&OpCopy>) {
         let mut first = self.trouble.first.lock();
-        if first.is_none() {
+        if first.is_none() || self.has_recovered() {
             self.note(&mut first, result, code, cause, op);
         }
+    }
+
+    /// Its only failures were timeouts, and all those ops have finished since.
+    fn has_recovered(&self) -> bool {
+        let is_overdue =
+            |op: &OpCopy| op.state.is_held() && op.state.result() == Some(WorkResult::Timeout);
+        !self.trouble.op_has_failed.load(Relaxed)
+            && !self.trouble.is_broken()
+            && !self.view.read_ops(0).iter().any(is_overdue)
     }
 
     fn note(

@@ -14,8 +14,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+pub(crate) use snapshots::beat;
+
 use crate::Config;
-use crate::recorder::Recorder;
+use crate::recorder::{ANCHOR_PERIOD, Recorder};
 use crate::say::{error, warning};
 use crate::shared::Shared;
 use crate::threads::catch;
@@ -43,7 +45,7 @@ pub(crate) struct Files {
     dumps: Mutex<dump::Dumps>,
     pipes: Mutex<pipe::Pipes>,
     requests: Mutex<requests::Requests>,
-    snapshots: Mutex<snapshots::Snapshots>,
+    snapshots: snapshots::Snapshots,
     /// The rank that names the process's dumps, once a communicator has given one.
     rank: Mutex<Option<u32>>,
 }
@@ -60,7 +62,7 @@ impl Files {
             dumps: Mutex::new(dump::Dumps::new(config)),
             pipes: Mutex::new(pipe::Pipes::new(config)),
             requests: Mutex::new(requests::Requests::new(dir.as_deref(), &recorder)),
-            snapshots: Mutex::new(snapshots::Snapshots::new(config)),
+            snapshots: snapshots::Snapshots::new(config),
             rank: Mutex::default(),
             recorder,
             dir,
@@ -81,6 +83,11 @@ impl Files {
     /// How often the control file is read.
     pub fn poll_period(&self) -> Duration {
         if self.recorder.store.is_mapped() { PERIOD } else { NETWORK_POLL_PERIOD }
+    }
+
+    /// How long the peers need to see a request and answer it.
+    pub fn answer_time(&self) -> Duration {
+        2 * self.poll_period() + Duration::from_millis(300)
     }
 
     /// The process is, among others perhaps, this rank.
@@ -115,13 +122,17 @@ impl Files {
 
 pub(crate) fn tend(shared: &Shared) {
     let files = &shared.files;
-    let mut polled = Instant::now();
+    let (mut polled, mut anchored) = (Instant::now(), Instant::now());
     while !shared.is_closing() {
         let round = catch(|| {
             files.make_room(0);
             files.recorder.call_log.iter().for_each(|log| log.prepare());
             files.check_call_log();
             files.keep_snapshot_fresh();
+            if anchored.elapsed() > ANCHOR_PERIOD {
+                anchored = Instant::now();
+                files.recorder.anchor_log();
+            }
             if polled.elapsed() + PERIOD / 2 >= files.poll_period() {
                 polled = Instant::now();
                 files.carry_out_requests(shared);

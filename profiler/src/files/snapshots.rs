@@ -3,13 +3,18 @@
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use collscope_trace::layout::{FileKind, Header};
 use collscope_trace::record::unix_now_ns;
+use parking_lot::Mutex;
 
 use super::{Files, PERIOD};
 use crate::Config;
+use crate::shared::Shared;
 
 /// Between snapshots, one word of the file is rewritten this often as the heartbeat.
 const BEAT: Duration = Duration::from_secs(2);
@@ -17,23 +22,21 @@ const BEAT: Duration = Duration::from_secs(2);
 pub(super) struct Snapshots {
     interval: Duration,
     beat: Duration,
-    file: Option<File>,
-    published: Instant,
-    beaten: Instant,
+    /// When the last was begun. Locked while one is written.
+    published: Mutex<Instant>,
+    file: Mutex<Option<Arc<File>>>,
     /// A new communicator is not in the file yet.
-    outdated: bool,
+    outdated: AtomicBool,
 }
 
 impl Snapshots {
     pub fn new(config: &Config) -> Self {
-        let (interval, now) = (config.snapshot_interval, Instant::now());
         Self {
-            interval,
-            beat: interval.clamp(PERIOD, BEAT),
-            file: None,
-            published: now,
-            beaten: now,
-            outdated: false,
+            interval: config.snapshot_interval,
+            beat: config.snapshot_interval.clamp(PERIOD, BEAT),
+            published: Mutex::new(Instant::now()),
+            file: Mutex::default(),
+            outdated: AtomicBool::new(false),
         }
     }
 }
@@ -42,10 +45,11 @@ impl Files {
     /// Publishes a snapshot now, if the record needs them.
     pub fn publish_snapshot(&self) {
         let Some(path) = &self.recorder.snapshot_path else { return };
-        let mut snapshots = self.snapshots.lock();
-        (snapshots.published, snapshots.outdated) = (Instant::now(), false);
-        match self.replace(path, FileKind::Snapshot, snapshots.beat.as_nanos() as u64) {
-            Ok(file) => snapshots.file = Some(file),
+        let mut published = self.snapshots.published.lock();
+        *published = Instant::now();
+        self.snapshots.outdated.store(false, Relaxed);
+        match self.replace(path, FileKind::Snapshot, self.snapshots.beat.as_nanos() as u64) {
+            Ok(file) => *self.snapshots.file.lock() = Some(Arc::new(file)),
             Err(error) => {
                 self.complaint.make(format_args!("cannot write {}: {error}", path.display()))
             }
@@ -54,30 +58,36 @@ impl Files {
 
     /// Has the next snapshot come early, so that a rank that dies soon is known to its peers.
     pub fn hasten_snapshot(&self) {
-        // A snapshot that is being written must not hold up the caller.
-        if let Some(mut snapshots) = self.snapshots.try_lock() {
-            snapshots.outdated = true;
-        }
+        self.snapshots.outdated.store(true, Relaxed);
     }
 
     pub(super) fn keep_snapshot_fresh(&self) {
-        let mut snapshots = self.snapshots.lock();
-        if snapshots.beaten.elapsed() + PERIOD / 2 >= snapshots.beat {
-            snapshots.beaten = Instant::now();
-            let now = unix_now_ns();
-            if let Some(file) = &snapshots.file {
-                let written =
-                    file.write_all_at(&now.to_le_bytes(), offset_of!(Header, heartbeat) as u64);
-                let _ = written.and_then(|()| file.sync_data());
-            }
-            if let Some(log) = self.recorder.call_log.as_ref().filter(|log| !log.is_mapped()) {
-                log.beat(now, snapshots.beat.as_nanos() as u64);
-            }
-        }
-        let due = snapshots.outdated || snapshots.published.elapsed() >= snapshots.interval;
-        drop(snapshots);
-        if due {
+        let age = self.snapshots.published.lock().elapsed();
+        if self.snapshots.outdated.load(Relaxed) || age >= self.snapshots.interval {
             self.publish_snapshot();
         }
+    }
+
+    /// Whether a file is not mapped, so that its heartbeat has to be written.
+    pub fn need_heartbeat(&self) -> bool {
+        self.recorder.snapshot_path.is_some()
+            || self.recorder.call_log.as_ref().is_some_and(|log| !log.is_mapped())
+    }
+}
+
+/// Writes the heartbeat. It has its own thread, so that a rank whose dump is slow does not look dead.
+pub(crate) fn beat(shared: &Shared) {
+    let snapshots = &shared.files.snapshots;
+    while !shared.is_closing() {
+        let (now, file) = (unix_now_ns(), snapshots.file.lock().clone());
+        if let Some(file) = file {
+            let written =
+                file.write_all_at(&now.to_le_bytes(), offset_of!(Header, heartbeat) as u64);
+            let _ = written.and_then(|()| file.sync_data());
+        }
+        if let Some(log) = shared.recorder.call_log.as_ref().filter(|log| !log.is_mapped()) {
+            log.beat(now, snapshots.beat.as_nanos() as u64);
+        }
+        std::thread::park_timeout(snapshots.beat);
     }
 }

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::Thread;
+use std::time::Duration;
 
 use collscope_trace::layout::calls::{Entry, MAX_LENGTH};
 use collscope_trace::layout::{FileKind, HEADER_WORDS, Header, Names, OpArgs, Wire};
@@ -15,6 +16,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use super::disk::{self, Advice};
+use crate::clock::Clock;
 use crate::label::NAMES;
 use crate::process::thread_id;
 use crate::spin::SpinLock;
@@ -22,6 +24,8 @@ use crate::spin::SpinLock;
 const FIRST_STEP_WORDS: usize = (64 << 10) / 8;
 const STEP_WORDS: usize = (1 << 20) / 8;
 const STEPS_AHEAD: usize = 2;
+/// A signal handler may call `exit` on the very thread that is writing an entry.
+const PATIENCE: Duration = Duration::from_secs(1);
 const SHAPES: usize = 1024;
 
 /// Where an op's start and outcome go.
@@ -66,7 +70,8 @@ impl CallLog {
         words[offset_of!(Header, kind) / 8] = FileKind::Calls as u64;
         words[offset_of!(Header, used) / 8] = HEADER_WORDS as u64;
         write_at(&file, 0, words.into_iter())?;
-        let sizes = (24..=40).rev().filter(|_| mapped);
+        // The mapping is as large as the log may ever be, which a limit on addresses cannot spare.
+        let sizes = (36..=40).rev().filter(|_| mapped && !disk::addresses_are_limited());
         let map = sizes
             .into_iter()
             .find_map(|power| MmapOptions::new().len(1 << power).map_raw(&file).ok());
@@ -151,8 +156,11 @@ impl CallLog {
         }
     }
 
-    pub fn anchor(&self, (ticks, unix_ns): (u64, u64)) {
-        self.append(&mut self.writer.lock(), Entry::Anchor, 0, 2, [ticks, unix_ns]);
+    pub fn anchor(&self, clock: &Clock) {
+        let (ticks, unix_ns) = clock.anchor();
+        if let Some(mut writer) = self.writer.lock_within(PATIENCE) {
+            self.append(&mut writer, Entry::Anchor, 0, 2, [ticks, unix_ns]);
+        }
     }
 
     pub fn is_mapped(&self) -> bool {
@@ -170,7 +178,7 @@ impl CallLog {
 
     /// Ends the log, and gives back the room that it did not use.
     pub fn close(&self) {
-        let mut writer = self.writer.lock();
+        let Some(mut writer) = self.writer.lock_within(PATIENCE) else { return };
         (writer.reserved, writer.closed) = (0, true);
         *self.resident.lock() = None;
         self.set_header(offset_of!(Header, used), writer.tail as u64);

@@ -35,6 +35,14 @@ pub(crate) fn check_size(words: usize) -> io::Result<()> {
     }
 }
 
+/// Whether the process runs under `ulimit -v`.
+pub(crate) fn addresses_are_limited() -> bool {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the call only writes to `limit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    limit.rlim_cur != libc::RLIM_INFINITY
+}
+
 /// Gives these words of the file their blocks, so that a write to them cannot fail.
 pub(crate) fn reserve(file: &File, words: std::ops::Range<usize>) -> io::Result<()> {
     check_size(words.end)?;

@@ -18,7 +18,7 @@ pub(crate) struct Measured {
 }
 
 /// The row of an algorithm among those that hang from `first`.
-#[inline]
+#[inline(always)]
 pub(crate) fn row_of<'a>(
     store: impl FnOnce() -> Option<&'a Store>,
     first: &'a RowBlock,

@@ -1,7 +1,9 @@
 //! Who is in the op that timed out, and who never came.
 
-use std::fs::File;
-use std::time::Duration;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use collscope_analysis::diagnosis::diagnose;
 use collscope_trace::job::JobBuilder;
@@ -11,29 +13,28 @@ use collscope_trace::record::{self, LoadOptions};
 use crate::say::{error, info};
 use crate::shared::Shared;
 
-/// About 25 MB, however large the job.
+/// A few tens of MB, however large the job.
 const OP_BUDGET: usize = 200_000;
 
 /// Logs the diagnosis of the peers' records, if this is the first rank to ask for it.
 pub(super) fn report(shared: &Shared, request: u64) {
     let Some(dir) = shared.files.dir() else { return };
-    let lock = |request: u64| dir.join(format!("desync-{request}.lock"));
-    if File::create_new(lock(request)).is_err() {
+    let Ok(mut lock) = File::create_new(lock_path(dir, request)) else {
         return info!(
             "another rank logs the desync report; `collscope analyze {}` gives it too",
             dir.display()
         );
-    }
+    };
     let earlier = dir.read_dir().into_iter().flatten().flatten().filter(|entry| {
         let name = entry.file_name();
         let number =
             name.to_str().and_then(|name| name.strip_prefix("desync-")?.strip_suffix(".lock"));
         number.and_then(|number| number.parse::<u64>().ok()).is_some_and(|number| number < request)
     });
-    earlier.for_each(|entry| drop(std::fs::remove_file(entry.path())));
+    earlier.for_each(|entry| drop(fs::remove_file(entry.path())));
     if !shared.recorder.store.is_mapped() {
         // The peers must see the request and publish what they know first.
-        std::thread::sleep(2 * shared.files.poll_period() + Duration::from_millis(300));
+        std::thread::sleep(shared.files.answer_time());
     }
 
     let options = LoadOptions {
@@ -58,4 +59,18 @@ pub(super) fn report(shared: &Shared, request: u64) {
         dir.display(),
         diagnose(&job).to_string().trim_end()
     );
+    let _ = lock.write_all(b"reported\n");
+}
+
+/// Waits while another rank is still making the report.
+pub(super) fn wait_for_report(shared: &Shared, request: u64, patience: Duration) {
+    let Some(path) = shared.files.dir().map(|dir| lock_path(dir, request)) else { return };
+    let start = Instant::now();
+    while fs::read(&path).is_ok_and(|mark| mark.is_empty()) && start.elapsed() < patience {
+        std::thread::sleep(shared.files.poll_period());
+    }
+}
+
+fn lock_path(dir: &Path, request: u64) -> PathBuf {
+    dir.join(format!("desync-{request}.lock"))
 }

@@ -30,6 +30,11 @@ pub(super) fn handle(shared: &Arc<Shared>, state: Arc<CommState>, incident: Inci
         {
             error!("the desync report panicked: {panic}");
         }
+        // The first abort makes the launcher end the job, so the peers' evidence must be safe.
+        if let Some(request) = request.filter(|_| own.config.on_timeout == Policy::AbortProcess) {
+            std::thread::sleep(own.files.answer_time());
+            desync::wait_for_report(&own, request, PATIENCE);
+        }
         drop(reported);
     });
     let policy = shared.config.on_timeout;

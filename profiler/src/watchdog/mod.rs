@@ -15,12 +15,12 @@ use collscope_trace::record::unix_now_ns;
 
 pub(crate) use watch::Watch;
 
+use crate::recorder::ANCHOR_PERIOD;
 use crate::say::error;
 use crate::shared::Shared;
 use crate::threads::catch;
 
 pub(crate) const PERIOD: Duration = Duration::from_millis(50);
-const ANCHOR_PERIOD: Duration = Duration::from_secs(10);
 
 pub(crate) fn run(shared: &Arc<Shared>) {
     let mut anchored = Instant::now();

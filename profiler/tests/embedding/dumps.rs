@@ -1,7 +1,7 @@
 //! Dumps on request, and the control file.
 
 use collscope_profiler::CommInfo;
-use collscope_trace::control::Control;
+use collscope_trace::control::{Control, Start};
 
 use crate::child::Child;
 use crate::support::*;
@@ -90,10 +90,13 @@ fn a_weight_changes_at_the_stated_count_and_an_earlier_runs_requests_are_ignored
     let profiler = in_dir(dir.path(), &[]);
     let [nccl, mccl] =
         ["nccl", "mccl"].map(|name| profiler.communicator(CommInfo::new(name, 1, 0, 2)).register());
-    Control::update(dir.path(), |control| {
-        control.request_weight(Some("MCCL"), 50, vec![(1, [300, 0])])
-    })
-    .unwrap();
+    let from = [("nccl", 9000), ("mccl", 300)].map(|(name, count)| Start {
+        library: collscope_profiler::library_key(name),
+        id: 1,
+        counts: [count, 0],
+    });
+    Control::update(dir.path(), |control| control.request_weight(Some("MCCL"), 50, from.into()))
+        .unwrap();
     wait_until("it has the change", || mccl.weight_at(300) == 50);
     let later = profiler.communicator(CommInfo::new("mccl", 2, 0, 2)).register();
     assert_eq!([mccl.weight_at(299), nccl.weight_at(300), later.weight_at(0)], [1, 1, 50]);

@@ -97,6 +97,44 @@ fn one_failed_op_spares_an_earlier_one_and_a_reported_error_does_not() {
 }
 
 #[test]
+fn an_error_after_a_late_finish_is_still_logged_and_recorded() {
+    let dir = folder();
+    let comm = named(&in_dir(dir.path(), &[]), "relapsed").register();
+    let op = comm.begin(allreduce().timeout(SOON));
+    wait_for_log("timeout on rank 0, nccl communicator \"relapsed\"");
+    op.finish();
+    for _ in 0..3 {
+        comm.begin(allreduce()).fail_with(WorkResult::CommError, 2, "link down");
+    }
+    wait_for_log("communication error on rank 0, nccl communicator \"relapsed\"");
+    drop(comm);
+    assert_eq!(logged("communicator \"relapsed\"").len(), 2);
+    assert_eq!(load(dir.path()).ranks()[0].members[0].error.as_deref(), Some("link down"));
+}
+
+#[test]
+fn the_desync_reading_keeps_to_its_budget() {
+    use collscope_trace::record::{self, LoadOptions};
+    let dir = folder();
+    let comm = in_dir(dir.path(), &[]).communicator(CommInfo::new("nccl", 1, 0, 1000)).register();
+    let exchange =
+        collscope_profiler::Op::all_to_all_v(&[1; 1000], &[1; 1000], collscope_profiler::DType::U8);
+    (0..500).for_each(|_| _ = comm.begin(exchange).finish());
+    let read = |op_budget| {
+        let mut job = collscope_trace::job::JobBuilder::default();
+        record::load(
+            &files(dir.path(), "record"),
+            &LoadOptions { op_budget, last_ops: Some(64), ..Default::default() },
+            &mut job,
+            &|_| {},
+        );
+        let ops = job.finish().ranks()[0].ops.clone();
+        (ops.len(), ops.iter().filter(|op| op.call.peer_counts.is_some()).count())
+    };
+    assert_eq!([read(None), read(Some(250))], [(64, 4), (64, 1)]);
+}
+
+#[test]
 fn a_refused_call_does_not_hide_a_later_hang() {
     let dir = folder();
     let comm = comm(&in_dir(dir.path(), &[]));
@@ -132,10 +170,13 @@ fn abort_process_ends_the_process_after_the_dump() {
     let dir = folder();
     let vars =
         [("COLLSCOPE_TIMEOUT", "1s"), ("COLLSCOPE_ON_TIMEOUT", "abort_process"), ("OPS", "0")];
+    let _peer = Child::start("idle", dir.path(), &[("PLACE", "1"), ("OPS", "0")]);
     let mut child = Child::start("stuck", dir.path(), &vars);
     assert_eq!(child.line(), "");
     let (status, log) = child.finish();
     assert_eq!(status.signal(), Some(libc::SIGABRT), "{log}");
+    assert!(log.find("desync report from").unwrap() < log.find("aborting").unwrap(), "{log}");
+    wait_until("the peer has dumped too", || files(dir.path(), "dump").len() == 2);
     let job = read(&files(dir.path(), "dump"));
     assert_eq!(job.ranks()[0].ops[0].state, OpState::Ended(WorkResult::Timeout));
 }

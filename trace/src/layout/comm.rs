@@ -74,7 +74,9 @@ pub struct CommHeader {
     pub unfinished: AtomicU64,
     /// The slots in its ring.
     pub capacity: AtomicU64,
-    reserved: [AtomicU64; 10],
+    /// The size of its table of rows, which grows with the kinds of op.
+    pub row_words: AtomicU64,
+    reserved: [AtomicU64; 9],
     /// The library that owns it.
     pub library: Text<8>,
     /// Its name.
@@ -125,8 +127,9 @@ impl<'a> CommView<'a> {
         let capacity = usize::try_from(header.capacity.get()).ok().filter(|&slots| slots > 0)?;
         let rest = &body[CommHeader::WORDS..];
         let slots = OpSlot::array(rest, capacity)?;
-        let (rows, rest) = rest[capacity * OpSlot::WORDS..].split_at_checked(ROW_TABLE_WORDS)?;
-        let rows = RowBlock::array(rows, ROW_TABLE_WORDS / RowBlock::WORDS)?;
+        let (rows, rest) =
+            rest[capacity * OpSlot::WORDS..].split_at_checked(header.row_words.get() as usize)?;
+        let rows = RowBlock::array(rows, rows.len() / RowBlock::WORDS)?;
         let (p2p, rest) = rest.split_at_checked(2 * size)?;
         let (peer_sizes, rest) = rest.split_at_checked(Self::peer_size_words(size))?;
         Some(Self { header, slots, rows, p2p, peer_sizes, members: rest.get(..size)? })

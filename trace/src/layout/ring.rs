@@ -199,7 +199,7 @@ impl<W: Word, const N: usize> Slot<W, N> {
     }
 
     /// Gives a slot that [`Cursor::next`] returned to a new op.
-    #[inline]
+    #[inline(always)]
     pub fn fill(&self, ticket: u64, args: [u64; N]) {
         self.state.store(0, Relaxed);
         W::fence(Release);
@@ -305,7 +305,7 @@ pub struct Cursor {
 
 impl Cursor {
     /// The next free slot and its ticket, or `None` if unfinished ops fill the ring.
-    #[inline]
+    #[inline(always)]
     pub fn next<'a, W: Word, const N: usize>(
         &mut self,
         slots: &'a [Slot<W, N>],

@@ -29,6 +29,8 @@ struct Assembly<'a> {
     job: &'a mut JobBuilder,
     options: &'a LoadOptions,
     last_ops: usize,
+    /// The counts per peer that each process may add.
+    peer_budget: usize,
     drafts: Vec<Draft>,
 }
 
@@ -43,7 +45,9 @@ pub(super) fn assemble(
     }
     let mut seats = seats(run);
     let last_ops = fit_budget(&mut seats, options);
-    let mut assembly = Assembly { job, options, last_ops, drafts: Vec::new() };
+    let peer_budget =
+        options.op_budget.map_or(usize::MAX, |ops| ops.saturating_mul(8) / run.len().max(1));
+    let mut assembly = Assembly { job, options, last_ops, peer_budget, drafts: Vec::new() };
     let mut places = vec![Places::default(); run.len()];
     let comms = run.iter().flat_map(|process| &process.comms);
     let known =
@@ -173,7 +177,7 @@ impl Assembly<'_> {
     ) -> Result<(), RecordError> {
         let file = RecordFile::open(&process.path)?;
         let image = file.image();
-        let mut reader = RingReader::new(image);
+        let mut reader = RingReader::new(image, self.peer_budget);
         let mut unrecorded = 0u64;
         for (facts, view) in comm_views(image) {
             let Some(&(draft, index)) = places.get(&facts.serial) else { continue };

@@ -30,15 +30,22 @@ pub(super) struct RingReader<'a> {
     clock: WallClock,
     names: NameTable,
     calls: Calls,
+    /// How many more counts per peer may be kept. They grow with the square of a job's size.
+    peer_budget: usize,
 }
 
 impl<'a> RingReader<'a> {
-    pub fn new(image: Image<'a>) -> Self {
+    fn can_afford(&mut self, words: usize) -> bool {
+        self.peer_budget.checked_sub(words).map(|left| self.peer_budget = left).is_some()
+    }
+
+    pub fn new(image: Image<'a>, peer_budget: usize) -> Self {
         Self {
             image,
             clock: WallClock::of(image),
             names: name_table(image),
             calls: Calls::default(),
+            peer_budget,
         }
     }
 
@@ -73,7 +80,10 @@ impl<'a> RingReader<'a> {
         let mut latest = 0;
         for slot in slots {
             let args = OpArgs::unpack(slot.args);
-            let call = self.calls.get(&self.names, &args, view.read_peer_sizes(args.peer_sizes));
+            let sizes = view
+                .read_peer_sizes(args.peer_sizes)
+                .filter(|_| self.can_afford(2 * view.size() as usize));
+            let call = self.calls.get(&self.names, &args, sizes);
             let started =
                 slot.started != 0 || slot.phase().is_some() || slot.waiting_on().is_some();
             let state = op_state(slot.state.result(), slot.state.has(Ending::COMPLETED), started);
@@ -113,7 +123,9 @@ impl<'a> RingReader<'a> {
         }
         member.progress.enqueued = Some(collectives);
         member.p2p_seq_exact = true;
-        member.p2p_enqueued = Some(p2p.into_iter().map(|(peer, [s, r])| (peer, s, r)).collect());
+        let affordable = self.can_afford(3 * p2p.len());
+        member.p2p_enqueued =
+            affordable.then(|| p2p.into_iter().map(|(peer, [s, r])| (peer, s, r)).collect());
         member.error = header.error.get().map(Into::into);
         member.sampling_weight = header.weight.get();
         member.stratified = header.flags.get() & comm_flags::STRATIFIED != 0;

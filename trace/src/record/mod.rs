@@ -34,8 +34,8 @@ pub struct LoadOptions {
     pub last_ops: Option<usize>,
     /// Read the run of the profiler with this nonce, not the newest.
     pub run_of: Option<u64>,
-    /// Read only what explains a hang, and about this many ops in all: no rows, and in a large
-    /// job only the communicators on which some rank has an unfinished op.
+    /// Read only what explains a hang, and about this many ops in all: no rows, few counts
+    /// per peer, and in a large job only the communicators on which some rank has an unfinished op.
     pub op_budget: Option<usize>,
 }
 
