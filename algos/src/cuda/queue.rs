@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use collscope_profiler::Communicator;
 use collscope_profiler::gpu::driver::{Stream, sys};
-use collscope_profiler::gpu::{GpuTimer, Progress};
-use collscope_trace::{OpKind, WorkResult};
+use collscope_profiler::gpu::{GpuTimer, Progress, Verdict};
+use collscope_trace::OpKind;
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::gpu::Gpu;
@@ -34,6 +34,10 @@ const SPIN: Duration = Duration::from_millis(2);
 /// A timeout as messages give it.
 pub(crate) fn span(timeout: Duration) -> String {
     collscope_trace::text::duration(timeout.as_nanos().try_into().unwrap_or(u64::MAX))
+}
+
+pub(super) fn failed(error: &Error) -> Verdict {
+    Verdict::Failed(error.result(), error.code(), error.message().into())
 }
 
 /// What runs the ops: our kernel, or NCCL.
@@ -85,8 +89,8 @@ impl Progress for Outcome {
         engine.map_or_else(|| self.succeeded.load(Acquire), |engine| engine.finished())
     }
 
-    fn failure(&self) -> Option<(WorkResult, i32, &str)> {
-        self.failure.get().map(|error| (error.result(), error.code(), error.message()))
+    fn failure(&self) -> Option<Verdict> {
+        self.failure.get().map(failed)
     }
 
     fn waiting_on(&self) -> Option<u32> {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use collscope_profiler::gpu::driver::{Entered, Stream};
-use collscope_profiler::gpu::{GpuOp, GpuTimer, Launch, Report};
+use collscope_profiler::gpu::{GpuOp, GpuTimer, Launch, Report, Verdict};
 use parking_lot::ReentrantMutexGuard;
 
 use super::memory::DeviceMemory;
-use super::queue::{Pending, Queue};
+use super::queue::{Pending, Queue, failed};
 use super::staging::{Staged, on_host};
 use crate::Error;
 use crate::transport::{Completion, Memory, Place, Region, Request};
@@ -66,15 +66,16 @@ impl Queue {
         Some(Error::invalid(format!("{}: {problem}", request.kind)))
     }
 
-    /// Records an op that is not launched, and ends its `Work`.
+    /// Records a call whose arguments are refused, and for which nothing is launched.
+    #[cfg(feature = "nccl")]
+    pub fn refuse(&self, request: &Request<'_>, error: &Error) {
+        self.timer().record_unlaunched(request.op(), request.group, Verdict::Refused(error.code()));
+    }
+
+    /// Records an op that fails without a launch, and ends its `Work`.
     #[cold]
-    pub fn reject(&self, request: &Request<'_>, error: Error, done: Option<Completion>) -> Error {
-        let (result, code) = (error.result(), error.code());
-        self.timer().record_unlaunched(
-            request.op(),
-            request.group,
-            (result, code, error.message()),
-        );
+    fn reject(&self, request: &Request<'_>, error: Error, done: Option<Completion>) -> Error {
+        self.timer().record_unlaunched(request.op(), request.group, failed(&error));
         if let Some(done) = done {
             done.finish(Err(error.clone()));
         }
@@ -179,14 +180,14 @@ impl<'a> Submission<'a> {
         if let Some(ticket) = self.ticket {
             let _ = queue.unlaunched.set((ticket, error.clone()));
         }
-        self.op.fail_as(error.result(), error.code(), error.message());
+        self.op.fail_as(failed(&error));
         Submitted(queue, wait, Err(error))
     }
 
     /// Ends the record of a call that this rank refused, but launched something in place of.
     pub fn close_refused(self, launched: Result<(), Error>, refusal: &Error) {
         match launched {
-            Ok(()) => self.op.fail_as(refusal.result(), refusal.code(), refusal.message()),
+            Ok(()) => self.op.fail_as(Verdict::Refused(refusal.code())),
             Err(_) => drop(self.close(launched)),
         }
     }

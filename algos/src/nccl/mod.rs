@@ -153,11 +153,13 @@ impl Nccl {
         let objection = self.queue.objection(request, target, done.is_some());
         match objection.or_else(|| overlap(request)) {
             None => self.queue.open(request, target, false, done),
-            Some(error) if target.capturing || request.kind.is_p2p() => {
+            Some(error) => {
+                if !target.capturing && !request.kind.is_p2p() {
+                    self.queue.refuse(request, &error);
+                }
                 done.into_iter().for_each(|done| done.finish(Err(error.clone())));
                 Err(error)
             }
-            Some(error) => Err(self.queue.reject(request, error, done)),
         }
     }
 
@@ -248,7 +250,7 @@ impl Transport for Nccl {
     }
 
     fn refuse(&self, request: &Request<'_>, error: &Error) {
-        self.queue.reject(request, error.clone(), None);
+        self.queue.refuse(request, error);
     }
 
     fn alloc(&self, bytes: usize) -> Result<Arc<dyn Memory>, Error> {

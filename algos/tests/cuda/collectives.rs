@@ -310,6 +310,8 @@ fn sampled_ops_have_event_times_and_the_devices_phases() {
             assert_eq!((sample.timer, sample.device), (Timer::GpuEvents, Some(0)));
             let [ctrl, data] = [Phase::Ctrl, Phase::Data].map(|phase| sample.phase(phase).unwrap());
             assert!(data.total_ns > 0 && ctrl.end_ns <= data.end_ns, "{sample:?}");
+            // Waiting for a peer is never counted as data. Each phase may be rounded up a tick.
+            assert!(ctrl.total_ns + data.total_ns <= sample.running_ns + 10, "{sample:?}");
             assert!(data.end_ns <= sample.total_ns(), "{sample:?}");
         }
     }

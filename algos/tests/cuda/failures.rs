@@ -70,12 +70,15 @@ fn a_mismatch_names_both_sides_and_spares_the_op_before() {
 #[test]
 fn a_call_that_all_refuse_is_harmless_and_one_that_one_refuses_is_a_mismatch() {
     let _gpu = gpu();
+    let checked = Barrier::new(2);
     each_rank(Job::new(Backend::Cuda, 2).connect(), |comm| {
         let (input, mut output) = ([1; 4], [0; 4]);
         let refused = comm.all_reduce(&input, &mut output[..3], ReduceOp::Sum).unwrap_err();
         assert_eq!(refused.kind(), ErrorKind::InvalidArgument);
         comm.all_reduce(&input, &mut output, ReduceOp::Sum).unwrap();
         assert_eq!(output, [2; 4]);
+        assert!(comm.recorder().failure().is_none(), "the watchdog would abort the communicator");
+        checked.wait();
 
         let length = 3 + comm.rank() as usize;
         comm.all_reduce(&input, &mut output[..length], ReduceOp::Sum).unwrap_err();

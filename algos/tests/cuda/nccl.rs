@@ -72,6 +72,8 @@ fn rooted_ops_all_to_alls_and_groups_deliver_each_part() {
         let group = group.with(&comm, Call::all_reduce(InPlace, &mut total, ReduceOp::Sum));
         group.with(&comm, Call::send(&own, next)).run().unwrap();
         assert_eq!((one, total), ([previous], [size]));
+        comm.all_gather(&own, &mut [0; 7]).unwrap_err();
+        assert!(comm.recorder().failure().is_none(), "a refused call leaves it usable");
         comm.barrier().unwrap();
         comm.synchronize().unwrap();
     });

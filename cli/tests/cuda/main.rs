@@ -81,9 +81,18 @@ fn the_demo_records_every_op_and_its_calls_replay() {
     finish(demo.arg(dir.path()).env("COLLSCOPE_CALL_LOG", "true"), 0);
     let report = json(on_standins("report --json").arg(dir.path()), 0);
     assert_eq!([&report["ops"], &report["samples"], &report["dropped"]], [80, 80, 0]);
-    for backend in ["cuda", "nccl"] {
-        let replay = json(on_standins("replay --json --backend").arg(backend).arg(dir.path()), 0);
-        assert_eq!([&replay["calls"], &replay["wrong"]], [40, 0], "{backend}");
+    let replay = json(on_standins("replay --json --backend cuda").arg(dir.path()), 0);
+    assert_eq!([&replay["calls"], &replay["wrong"]], [40, 0]);
+}
+
+#[test]
+fn a_pytorch_job_replays_with_the_ops_that_each_backend_has() {
+    let dumps = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../testdata/torch-2.16-gloo/healthy_all_ops/json");
+    for (backend, gpus, calls, skipped) in [("cuda", "1", 6, 5), ("nccl", "4", 11, 0)] {
+        let mut replay = on_standins(&format!("replay --json --backend {backend}"));
+        let replay = json(replay.arg(&dumps).env("STANDIN_DEVICES", gpus), 0);
+        assert_eq!([&replay["calls"], &replay["skipped"], &replay["wrong"]], [calls, skipped, 0]);
     }
 }
 

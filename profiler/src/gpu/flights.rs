@@ -165,9 +165,7 @@ impl Flights {
     /// What every op that has not finished by now must fail with.
     fn failure(&mut self) -> Option<Verdict> {
         if let Some(progress) = &self.shared.progress {
-            return progress
-                .failure()
-                .map(|(result, code, message)| (result, code, message.into()));
+            return progress.failure();
         }
         if self.flights.is_empty() || self.last_fault_check.elapsed() < FAULT_CHECK {
             return None;
@@ -179,7 +177,8 @@ impl Flights {
         // The driver shuts down as the process exits, which is no fault.
         let error =
             query.err().filter(|error| error.code() != Some(CUDA_ERROR_DEINITIALIZED as i32))?;
-        Some((WorkResult::CommError, error.code().unwrap_or(0), format!("the GPU failed: {error}")))
+        let (code, message) = (error.code().unwrap_or(0), format!("the GPU failed: {error}"));
+        Some(Verdict::Failed(WorkResult::CommError, code, message))
     }
 
     fn note_ends(&mut self) {
@@ -278,9 +277,9 @@ impl Flights {
                 self.flights.remove(&id).expect("just seen");
             let mut op = op.expect("just seen");
             let entry = entry.or_else(|| self.entry_of.remove(&slot?));
-            if let Some((result, code, message)) = verdict.as_ref().or(failure.filter(|_| !done)) {
+            if let Some(verdict) = verdict.as_ref().or(failure.filter(|_| !done)) {
                 self.log_is_tainted = true;
-                op.fail_with(*result, *code, message);
+                verdict.apply(op);
             } else if matches!(signal, Some(Signal::Never)) {
                 op.drop_sample();
             } else {

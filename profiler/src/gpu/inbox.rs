@@ -27,8 +27,23 @@ pub(super) enum Signal {
     Never,
 }
 
-/// How the library says that an op failed.
-pub(super) type Verdict = (WorkResult, i32, String);
+/// Why an op did not succeed.
+#[derive(Clone)]
+pub enum Verdict {
+    /// With this result, code and message.
+    Failed(WorkResult, i32, String),
+    /// The library refused its arguments, which leaves the communicator usable.
+    Refused(i32),
+}
+
+impl Verdict {
+    pub(super) fn apply(&self, op: ActiveOp) {
+        match self {
+            Self::Failed(result, code, message) => _ = op.fail_with(*result, *code, message),
+            Self::Refused(code) => _ = op.refuse(*code),
+        }
+    }
+}
 
 pub(super) enum Message {
     /// An op that was begun on its own thread.

@@ -32,6 +32,8 @@ pub(super) enum Stamp {
     DataStart,
     DataEnd,
     End,
+    PushStart,
+    PushEnd,
 }
 
 /// A word of a ring, as the reader of one entry finds it.

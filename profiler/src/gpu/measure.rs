@@ -10,7 +10,8 @@ use super::log::{Stamp, between};
 use super::timer::Shared;
 use crate::{ActiveOp, Communicator, Timing};
 
-const PHASES: [(Phase, Stamp, Stamp); 2] = [
+const PHASES: [(Phase, Stamp, Stamp); 3] = [
+    (Phase::Data, Stamp::PushStart, Stamp::PushEnd),
     (Phase::Ctrl, Stamp::CtrlStart, Stamp::CtrlEnd),
     (Phase::Data, Stamp::DataStart, Stamp::DataEnd),
 ];

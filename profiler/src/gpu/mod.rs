@@ -24,5 +24,6 @@ pub use timer::{GpuOp, GpuTimer};
 #[doc(hidden)]
 pub use {
     self::log::Report,
+    inbox::Verdict,
     timer::{Launch, Progress},
 };

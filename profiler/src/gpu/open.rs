@@ -2,11 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use collscope_trace::WorkResult;
-
 use super::GpuError;
 use super::driver::Stream;
-use super::inbox::{Message, Pair, Signal, Trouble};
+use super::inbox::{Message, Pair, Signal, Trouble, Verdict};
 use super::log::{Report, SITES, SLOTS};
 use super::saved::SavedOp;
 use super::timer::Shared;
@@ -135,7 +133,7 @@ impl<'a> Open<'a> {
     }
 
     #[inline]
-    pub fn close(self, failure: Option<(WorkResult, i32, &str)>) {
+    pub fn close(self, failure: Option<Verdict>) {
         let Self { shared, how: How { stream, ticket, .. }, site: slot, token, .. } = self;
         if self.logged && !self.how.stamps_itself {
             // SAFETY: the kernel takes a report.
@@ -154,8 +152,8 @@ impl<'a> Open<'a> {
             }
         };
         let message = match (self.kind, failure) {
-            (Kind::Direct { op, pair, .. }, Some((result, code, message))) => {
-                op.fail_with(result, code, message);
+            (Kind::Direct { op, pair, .. }, Some(verdict)) => {
+                verdict.apply(op);
                 Message::Unused { slot, pair }
             }
             (Kind::Direct { mut op, issued_ns, mut pair }, None) => {
@@ -167,10 +165,7 @@ impl<'a> Open<'a> {
                 }
                 Message::Launched { slot, op, issued_ns, signal: signal(), pair }
             }
-            (Kind::Deferred, _) => {
-                let verdict = failure.map(|(result, code, message)| (result, code, message.into()));
-                Message::Concluded { slot, signal: signal(), verdict }
-            }
+            (Kind::Deferred, verdict) => Message::Concluded { slot, signal: signal(), verdict },
             (Kind::Captured, Some(_)) => Message::Voided { site: slot },
             (Kind::Captured, None) => return,
         };

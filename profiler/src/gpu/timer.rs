@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::device::Device;
 use super::driver::{Context, Stream};
-use super::inbox::{Inbox, Message, Signal};
+use super::inbox::{Inbox, Message, Signal, Verdict};
 use super::log::{Log, Report};
 use super::open::{How, Open, begin};
 use super::saved::SavedOp;
@@ -56,8 +56,8 @@ pub trait Progress: Send + Sync {
     /// The last ticket that succeeded.
     fn succeeded(&self) -> u64;
 
-    /// The result, code and message of every later op, once none can succeed.
-    fn failure(&self) -> Option<(WorkResult, i32, &str)>;
+    /// What becomes of every later op, once none can succeed.
+    fn failure(&self) -> Option<Verdict>;
 
     /// A rank that the running op waits for.
     fn waiting_on(&self) -> Option<u32>;
@@ -160,25 +160,19 @@ impl GpuTimer {
     /// Records an op that failed before anything was launched.
     #[doc(hidden)]
     #[cold]
-    pub fn record_unlaunched(
-        &self,
-        op: Op<'_>,
-        group: Option<&Group>,
-        why: (WorkResult, i32, &str),
-    ) {
+    pub fn record_unlaunched(&self, op: Op<'_>, group: Option<&Group>, why: Verdict) {
         let Some((comm, shared)) = &self.0 else { return };
-        let (result, code, message) = why;
         let mut inbox = shared.inbox.lock();
         match shared.has_graphs.load(Relaxed).then(|| inbox.take_slot()).flatten() {
             Some((slot, _)) => {
                 let (op, issued_ns) = (SavedOp::issued(comm, op, group), comm.profiler().now_ns());
-                let verdict = Some((result, code, message.into()));
+                let verdict = Some(why);
                 inbox.messages.push(Message::Deferred { slot, op, issued_ns });
                 inbox.messages.push(Message::Concluded { slot, signal: Signal::Never, verdict });
             }
             None => {
                 drop(inbox);
-                begin(comm, op, group).fail_with(result, code, message);
+                why.apply(begin(comm, op, group));
             }
         }
     }
@@ -216,13 +210,13 @@ impl GpuOp<'_> {
 
     /// Says that the launch failed. The op's result is `CommError`, with the library's own code.
     pub fn fail(self, code: i32, message: &str) {
-        self.fail_as(WorkResult::CommError, code, message);
+        self.fail_as(Verdict::Failed(WorkResult::CommError, code, message.into()));
     }
 
     #[doc(hidden)]
-    pub fn fail_as(mut self, result: WorkResult, code: i32, message: &str) {
+    pub fn fail_as(mut self, verdict: Verdict) {
         if let Some(open) = self.0.take() {
-            open.close(Some((result, code, message)));
+            open.close(Some(verdict));
         }
     }
 
@@ -238,11 +232,7 @@ impl Drop for GpuOp<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(open) = self.0.take() {
-            open.close(Some((
-                WorkResult::Unknown,
-                0,
-                "the op was dropped before its launch ended",
-            )));
+            open.close(Some(Verdict::Failed(WorkResult::Unknown, 0, String::new())));
         }
     }
 }

@@ -91,9 +91,11 @@ DEVICE bool allreduce_one_shot(const Params& p, Lane& lane) {
     Span span = lane_span(p);
     u64 input = own_input(p, span.first);
     auto inbox = [&](u32 owner, u32 sender) { return u64(p.window[owner]->inbox[blockIdx.x][lane.parity][sender]); };
-    stamp(p, lane, DATA_START);
+    stamp(p, lane, PUSH_START);
     copy_to_many(p, lane, span.count, input, p.size - 1, [&](u32 n) { return inbox(nth_after(p, n + 1), p.rank); });
+    stamp(p, lane, PUSH_END);
     if (!greet(p, lane, false)) return false;
+    stamp(p, lane, DATA_START);
     reduce_ranks(p, lane, span.count, [&](u32 rank) { return rank == p.rank ? input : inbox(p.rank, rank); },
                  1, [&](u32) { return own_output(p, span.first); });
     return true;

@@ -10,7 +10,8 @@ constexpr u64 LOG_STAMP_ENTRIES = 1 << 12;
 constexpr u32 LOG_SITE_BITS = 20;
 constexpr u32 LOG_TIME_BITS = 48;
 
-enum Stamp { START, CTRL_START, CTRL_END, DATA_START, DATA_END, END, STAMP_WORDS = 8 };
+// PUSH is data that moves before the control phase.
+enum Stamp { START, CTRL_START, CTRL_END, DATA_START, DATA_END, END, PUSH_START, PUSH_END, STAMP_WORDS };
 
 // In host memory.
 struct LogRings {
