@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use crate::comm::Identity;
-use crate::descriptor::{self, Descriptor, text};
-use crate::handle::Handle;
+use crate::descriptor::{self, Descriptor, Text};
+use crate::handle::{Handle, Tag};
 use crate::logger::{self, NcclLogger};
 use crate::{handler, setup};
 
@@ -102,7 +102,7 @@ unsafe extern "C" fn init(
             unsafe { AtomicI32::from_ptr(mask) }.store(wanted, Ordering::Relaxed);
         }
         // SAFETY: the name is null or a C string that lasts for this call.
-        let name = String::from_utf8_lossy(unsafe { text(name) });
+        let name = String::from_utf8_lossy(unsafe { Text::new(name) }.bytes());
         handler::open(session, &Identity::new(id, rank, size, &name)?)
     });
     // SAFETY: NCCL passes the place where it keeps this communicator's context.
@@ -110,6 +110,8 @@ unsafe extern "C" fn init(
     SUCCESS
 }
 
+/// The heavy events have a function each, so that the light ones do not pay for their stack
+/// frames. Testing bits, unlike a `match`, needs no indirect jump.
 unsafe extern "C" fn start_event<const VERSION: u8>(
     context: Handle,
     handle: *mut Handle,
@@ -118,22 +120,73 @@ unsafe extern "C" fn start_event<const VERSION: u8>(
     if handle.is_null() {
         return SUCCESS;
     }
-    // SAFETY: NCCL passes a descriptor of the version that it chose, valid for this call.
-    let event = || unsafe { descriptor::decode::<VERSION>(descriptor) };
-    let started = guarded(|| handler::start(context, event()?));
-    // NCCL does not clear the place between events, so it is written even when there is no handle.
-    // SAFETY: NCCL passes the place where it keeps this event's handle.
-    unsafe { handle.write(started.flatten().unwrap_or(Handle::NULL)) };
+    // SAFETY: NCCL passes the place where it keeps this event's handle, and a descriptor of the
+    // version that it chose, both valid for this call.
+    unsafe {
+        // NCCL does not clear the place between events.
+        handle.write(Handle::NULL);
+        let kind = descriptor::kind::<VERSION>(descriptor);
+        macro_rules! dispatch {
+            ($($kind:ident => $start:ident,)+) => {$(
+                if kind & descriptor::$kind != 0 {
+                    $start::<VERSION, { descriptor::$kind }>(context, handle, descriptor);
+                    return SUCCESS;
+                }
+            )+};
+        }
+        dispatch! {
+            KERNEL_CH => start_apart,
+            GROUP_API => start,
+            GROUP => start,
+            COLL_API => start_apart,
+            COLL => start_apart,
+            P2P_API => start_apart,
+            P2P => start_apart,
+        }
+    }
     SUCCESS
 }
 
+/// # Safety
+/// As for `start_event`, and the descriptor is of type `KIND`.
+#[inline(always)]
+unsafe fn start<const VERSION: u8, const KIND: u64>(
+    context: Handle,
+    handle: *mut Handle,
+    descriptor: *const Descriptor,
+) {
+    // SAFETY: as the caller promises.
+    guarded(|| unsafe {
+        handle.write(handler::start(context, descriptor::decode::<VERSION, KIND>(descriptor)?)?);
+        Some(())
+    });
+}
+
+/// # Safety
+/// As for `start`.
+#[inline(never)]
+unsafe fn start_apart<const VERSION: u8, const KIND: u64>(
+    context: Handle,
+    handle: *mut Handle,
+    descriptor: *const Descriptor,
+) {
+    // SAFETY: as the caller promises.
+    unsafe { start::<VERSION, KIND>(context, handle, descriptor) }
+}
+
 extern "C" fn stop_event(handle: Handle) -> c_int {
-    guarded(|| handler::stop(handle));
+    #[inline(never)]
+    fn stop(handle: Handle) {
+        guarded(|| handler::stop(handle));
+    }
+    if handler::awaits_stop(handle) {
+        stop(handle);
+    }
     SUCCESS
 }
 
 unsafe extern "C" fn record_event_state(handle: Handle, state: c_int, args: *const u64) -> c_int {
-    if state == KERNEL_CH_STOP && !args.is_null() {
+    if state == KERNEL_CH_STOP && handle.is(Tag::Channel) && !args.is_null() {
         // SAFETY: with this state the arguments are the GPU's time.
         let gpu_ns = unsafe { args.read() };
         guarded(|| handler::channel_ended(handle, Some(gpu_ns)));

@@ -35,7 +35,8 @@ impl Batches {
         launches.or(batch.is(Tag::UserGroup).then_some(&USER_GROUPS))
     }
 
-    fn begin(&self, batch: Handle, comm: &Communicator, op: Op<'_>) -> ActiveOp {
+    #[inline(never)]
+    fn begin(&self, batch: Handle, comm: &Communicator, op: &Op<'_>) -> ActiveOp {
         let mut open = self.open.lock();
         let index = open.iter().rposition(|(handle, _)| *handle == batch).unwrap_or_else(|| {
             if open.len() == MAX_OPEN {
@@ -45,14 +46,7 @@ impl Batches {
             self.count.store(open.len(), Relaxed);
             open.len() - 1
         });
-        open[index].1.begin(comm, op)
-    }
-
-    #[inline(never)]
-    fn end(&self, batch: Handle) {
-        let mut open = self.open.lock();
-        open.retain(|(handle, _)| *handle != batch);
-        self.count.store(open.len(), Relaxed);
+        open[index].1.begin(comm, *op)
     }
 }
 
@@ -63,18 +57,25 @@ pub(crate) fn user_group() -> Handle {
 }
 
 /// Begins an op, as part of `batch` if that is one.
-#[inline]
+#[inline(always)]
 pub(crate) fn begin(batch: Handle, comm: &Communicator, op: Op<'_>) -> ActiveOp {
     match Batches::of(batch) {
-        Some(batches) => batches.begin(batch, comm, op),
+        // Passing on a copy lets the other arm keep `op` out of memory.
+        Some(batches) => batches.begin(batch, comm, &{ op }),
         None => comm.begin(op),
     }
 }
 
+#[inline(always)]
+pub(crate) fn may_be_open(batch: Handle) -> bool {
+    Batches::of(batch).is_some_and(|batches| batches.count.load(Relaxed) > 0)
+}
+
 /// Ends `batch`, if that is an open one.
-#[inline]
 pub(crate) fn end(batch: Handle) {
-    if let Some(batches) = Batches::of(batch).filter(|batches| batches.count.load(Relaxed) > 0) {
-        batches.end(batch);
+    if let Some(batches) = Batches::of(batch) {
+        let mut open = batches.open.lock();
+        open.retain(|(handle, _)| *handle != batch);
+        batches.count.store(open.len(), Relaxed);
     }
 }

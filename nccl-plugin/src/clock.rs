@@ -27,7 +27,7 @@ pub(crate) struct GpuClock {
 
 impl GpuClock {
     /// The offset that holds for a timestamp which has just arrived.
-    #[inline]
+    #[inline(always)]
     pub fn offset(&self, gpu_ns: u64, now_ns: impl FnOnce() -> u64) -> Offset {
         let observed = self.observed.load(Acquire);
         if observed == 0 || gpu_ns.abs_diff(observed) >= OBSERVE_EVERY_NS {
@@ -38,6 +38,9 @@ impl GpuClock {
 
     #[cold]
     fn observe(&self, observed: u64, gpu_ns: u64, now_ns: u64) {
+        if gpu_ns == 0 {
+            return;
+        }
         let (offset, bound) = (self.offset.load(Relaxed), now_ns.wrapping_sub(gpu_ns));
         let error = bound.wrapping_sub(offset) as i64;
         if observed == 0 || error.unsigned_abs() > JUMP_NS {
@@ -58,7 +61,7 @@ impl GpuClock {
 pub(crate) struct Offset(u64);
 
 impl Offset {
-    #[inline]
+    #[inline(always)]
     pub fn host_ns(self, gpu_ns: u64) -> u64 {
         (gpu_ns.wrapping_add(self.0) as i64).max(0) as u64
     }

@@ -1,15 +1,16 @@
 //! One NCCL communicator: it turns NCCL's tasks into the profiler's ops.
 
-use collscope_profiler::{CommInfo, Communicator, DType, Op, OpKind};
+use collscope_profiler::{ActiveOp, CommInfo, Communicator, DType, Op, OpKind};
 
-use crate::descriptor::Task;
+use crate::batch;
+use crate::descriptor::{Task, Text};
 use crate::flight::Flight;
 use crate::handle::{Call, Handle, Tag};
 use crate::kernel::Expected;
-use crate::names::Algos;
+use crate::names::{Algos, TypeByte};
+use crate::process;
 use crate::sequence::Sequence;
 use crate::setup::{self, Session};
-use crate::{batch, process};
 
 const LIBRARY: &str = "nccl";
 
@@ -93,14 +94,14 @@ impl Comm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn collective(
         &mut self,
         task: &Task,
         origin: Origin,
         seq: u64,
         root: u32,
-        [algo, protocol]: [&[u8]; 2],
+        [algo, protocol]: [Text<'_>; 2],
     ) -> Option<Handle> {
         if task.kind.is_p2p() || self.is_uncounted_replay(origin) {
             return None;
@@ -112,13 +113,8 @@ impl Comm {
             }
         }
         let (count, dtype) = as_called(task, origin.call);
-        let op = match task.kind {
-            OpKind::Broadcast => Op::broadcast(count, dtype, root),
-            OpKind::Reduce => Op::reduce(count, dtype, root),
-            OpKind::Gather => Op::gather(count, dtype, root),
-            OpKind::Scatter => Op::scatter(count, dtype, root),
-            kind => Op::new(kind, count, dtype),
-        };
+        let op = Op::new(task.kind, count, dtype);
+        let op = if task.kind.has_root() { op.peer(root) } else { op };
         let mut op = op.op_count(seq).sample_count(self.sequence.advance(task.kind, seq));
         if let Some(label) = self.algos.label(algo, protocol) {
             op = op.algo(label);
@@ -131,6 +127,7 @@ impl Comm {
         self.last.1
     }
 
+    #[inline(never)]
     pub fn transfer(&mut self, task: &Task, origin: Origin, peer: u32) -> Option<Handle> {
         if peer >= self.size || self.is_uncounted_replay(origin) {
             return None;
@@ -151,7 +148,7 @@ impl Comm {
 
     /// Without kernel events only the ranks with network traffic hear of a replay, and recording
     /// it there would put them out of step with the rest.
-    #[inline]
+    #[inline(always)]
     fn is_uncounted_replay(&self, origin: Origin) -> bool {
         origin.call.captured && !self.kernel_events
     }
@@ -171,9 +168,14 @@ impl Comm {
             0 => batch,
             group => Handle::new(Tag::UserGroup, 0, 0, group),
         };
+        // Room is made first, since that also frees slots in the record's ring.
+        let watched = self.kernel_events && self.flight.admit(launch);
         let op = batch::begin(batch, &self.recorder, op);
-        // Dropped, it is recorded as issued, with an unknown result.
-        self.kernel_events.then(|| self.flight.add(op, launch, expected))
+        if watched {
+            return Some(self.flight.add(op, expected));
+        }
+        let_go(op);
+        self.kernel_events.then(|| self.flight.overflow())
     }
 
     pub fn close(self) {
@@ -184,13 +186,20 @@ impl Comm {
     }
 }
 
+/// Records an op as issued, with an unknown result.
+#[inline(never)]
+fn let_go(mut op: ActiveOp) {
+    op.drop_sample();
+}
+
 /// NCCL turns what it only copies into bytes. The call still has the application's type.
-#[inline]
+#[inline(always)]
 fn as_called(task: &Task, call: Call) -> (usize, DType) {
-    match call.dtype {
-        Some(dtype) if task.dtype == DType::I8 && task.count.is_multiple_of(dtype.size()) => {
-            (task.count / dtype.size(), dtype)
+    if task.dtype == DType::I8 && call.dtype != TypeByte::default() {
+        let dtype = call.dtype.dtype();
+        if task.count.is_multiple_of(dtype.size()) {
+            return (task.count / dtype.size(), dtype);
         }
-        _ => (task.count, task.dtype),
     }
+    (task.count, task.dtype)
 }

@@ -4,20 +4,21 @@
 //! borrowed whole: each field that the event and version define is read on its own.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::marker::PhantomData;
 
 use collscope_profiler::{DType, OpKind};
 
 use crate::handle::Handle;
-use crate::names;
+use crate::names::{self, TypeByte};
 
 // Event types, which are also the mask's bits.
-const GROUP: u64 = 1 << 0;
-const COLL: u64 = 1 << 1;
-const P2P: u64 = 1 << 2;
-const KERNEL_CH: u64 = 1 << 6;
-const GROUP_API: u64 = 1 << 8;
-const COLL_API: u64 = 1 << 9;
-const P2P_API: u64 = 1 << 10;
+pub(crate) const GROUP: u64 = 1 << 0;
+pub(crate) const COLL: u64 = 1 << 1;
+pub(crate) const P2P: u64 = 1 << 2;
+pub(crate) const KERNEL_CH: u64 = 1 << 6;
+pub(crate) const GROUP_API: u64 = 1 << 8;
+pub(crate) const COLL_API: u64 = 1 << 9;
+pub(crate) const P2P_API: u64 = 1 << 10;
 
 /// The events to ask for; their ancestors come unasked. Proxy events stay off: they are costly,
 /// and can carry another process's context.
@@ -30,11 +31,11 @@ pub(crate) enum Event<'a> {
     /// The application has opened an `ncclGroupStart` of its own (from v5).
     UserGroup,
     /// The application's call, once even if a graph replays it (from v5).
-    Call { group: Handle, dtype: Option<DType>, stream: u64, captured: bool },
+    Call { group: Handle, dtype: TypeByte, stream: u64, captured: bool },
     /// One kernel launch, which carries one op or several.
     Launch,
     /// A collective is enqueued.
-    Collective { task: Task, seq: u64, root: u32, algo: &'a [u8], protocol: &'a [u8] },
+    Collective { task: Task, seq: u64, root: u32, algo: Text<'a>, protocol: Text<'a> },
     /// A send or receive is enqueued.
     Transfer { task: Task, peer: u32 },
     /// One channel of an op's kernel has started.
@@ -121,43 +122,67 @@ struct KernelCh {
     gpu_ns: u64,
 }
 
-/// The bytes of a C string; none for a null pointer.
+/// One of NCCL's C strings, or null.
+#[derive(Clone, Copy)]
+pub(crate) struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
+
+impl<'a> Text<'a> {
+    /// # Safety
+    /// `string` is null, or a C string that lasts for `'a`.
+    #[inline]
+    pub unsafe fn new(string: *const c_char) -> Self {
+        Self(string, PhantomData)
+    }
+
+    #[inline]
+    pub fn address(self) -> usize {
+        self.0.addr()
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        // SAFETY: as promised to `new`.
+        if self.0.is_null() { &[] } else { unsafe { CStr::from_ptr(self.0) }.to_bytes() }
+    }
+}
+
+/// The event's type, which is one bit; 0 if it has none.
 ///
 /// # Safety
-/// `string` is null, or a C string that lasts for `'a`.
-#[inline]
-pub(crate) unsafe fn text<'a>(string: *const c_char) -> &'a [u8] {
-    // SAFETY: as the caller promises.
-    if string.is_null() { &[] } else { unsafe { CStr::from_ptr(string) }.to_bytes() }
+/// `raw` is null, or a descriptor of this version.
+#[inline(always)]
+pub(crate) unsafe fn kind<const VERSION: u8>(raw: *const Descriptor) -> u64 {
+    if raw.is_null() {
+        return 0;
+    }
+    // SAFETY: every descriptor begins with its type.
+    let kind = unsafe { if VERSION == 4 { raw.cast::<u8>().read().into() } else { (*raw).kind } };
+    if kind & kind.wrapping_sub(1) == 0 { kind } else { 0 }
 }
 
 /// # Safety
-/// `raw` is null, or a descriptor of this version whose strings last for `'a`.
+/// `raw` is a descriptor of this version and type, whose strings last for `'a`.
 #[inline(always)]
-pub(crate) unsafe fn decode<'a, const VERSION: u8>(raw: *const Descriptor) -> Option<Event<'a>> {
-    if raw.is_null() {
-        return None;
-    }
+pub(crate) unsafe fn decode<'a, const VERSION: u8, const KIND: u64>(
+    raw: *const Descriptor,
+) -> Option<Event<'a>> {
     // SAFETY: each arm reads only fields that NCCL sets for that type of event in this version.
     unsafe {
-        let kind = if VERSION == 4 { u64::from(raw.cast::<u8>().read()) } else { (*raw).kind };
         let body = raw.add(1);
         let call = |dtype, stream, captured: u8| Event::Call {
             group: (*raw).parent,
-            dtype: names::dtype(text(dtype)),
+            dtype: TypeByte::of(Text::new(dtype)),
             stream,
             captured: captured != 0,
         };
         let task = |group: *const Handle, func, count, dtype, channels| Task {
             call: if VERSION == 4 { Handle::NULL } else { (*raw).parent },
             launch: if VERSION == 4 { (*raw).parent } else { group.read() },
-            kind: names::kind(text(func)),
+            kind: names::kind(Text::new(func)),
             count,
-            // NCCL has no name for ncclUint8.
-            dtype: names::dtype(text(dtype)).unwrap_or(DType::U8),
+            dtype: TypeByte::of(Text::new(dtype)).dtype(),
             channels,
         };
-        match kind {
+        match KIND {
             KERNEL_CH => {
                 let e = body.cast::<KernelCh>();
                 Some(Event::Channel { op: (*raw).parent, id: (*e).id, gpu_ns: (*e).gpu_ns })
@@ -180,8 +205,8 @@ pub(crate) unsafe fn decode<'a, const VERSION: u8>(raw: *const Descriptor) -> Op
                     task: task(group, (*e).func, (*e).count, (*e).dtype, (*e).channels),
                     seq: (*e).seq,
                     root: (*e).root,
-                    algo: text((*e).algo),
-                    protocol: text((*e).protocol),
+                    algo: Text::new((*e).algo),
+                    protocol: Text::new((*e).protocol),
                 })
             }
             P2P => {

@@ -9,19 +9,20 @@
 //! - NCCL runs a communicator's kernels one after another, so an op whose events are missing has
 //!   ended once a later launch has. Channels report out of order, so this too waits for a tick.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use collscope_profiler::{ActiveOp, Profiler, Timer, Timing};
 
 use crate::clock::{GpuClock, Offset};
-use crate::handle::{Handle, NUMBER_MASK, Tag};
+use crate::handle::{Handle, Tag};
 use crate::kernel::{Expected, Kernel};
+use crate::queue::Queue;
 
 /// The bounds on the ops in flight, which otherwise follow `buffer_size`. CUDA queues about 1,024
 /// launches; one all-to-all is two ops for each rank.
 const CAPACITY: (usize, usize) = (4096, 65_536);
 
+#[derive(Default)]
 struct Entry {
     /// `None` once it has ended.
     op: Option<ActiveOp>,
@@ -30,28 +31,28 @@ struct Entry {
     offset: Offset,
     /// It seemed done at the last tick, and nothing has happened since.
     quiet: bool,
+    /// The record says that it has started. Most ops end before a tick has to say so.
+    marked: bool,
 }
 
 impl Entry {
     #[inline(always)]
     fn finish(&mut self) {
-        let Some(op) = self.op.take() else { return };
-        match self.kernel.span() {
-            Some((first_ns, running_ns)) => {
-                let started_ns = self.offset.host_ns(first_ns);
-                op.finish_timed(Timing::new(Timer::GpuClock, started_ns, running_ns));
-            }
-            None => {
-                op.finish_observed();
-            }
+        let Some((first_ns, running_ns)) = self.kernel.span() else { return self.finish_untimed() };
+        let timing = Timing::new(Timer::GpuClock, self.offset.host_ns(first_ns), running_ns);
+        if let Some(op) = self.op.take() {
+            op.finish_timed(timing);
         }
+    }
+
+    #[inline(never)]
+    fn finish_untimed(&mut self) {
+        self.op.take().map(ActiveOp::finish_observed);
     }
 }
 
 pub(crate) struct Flight {
-    /// Oldest first, with consecutive serial numbers. It never grows beyond its first capacity.
-    entries: VecDeque<Entry>,
-    first_serial: u64,
+    entries: Queue<Entry>,
     cell: usize,
     /// With this many, the record's ring is filling up and overtaken ops cannot wait for a tick.
     crowded: usize,
@@ -69,8 +70,7 @@ impl Flight {
         let config = profiler.config();
         let capacity = config.buffer_size.clamp(CAPACITY.0, CAPACITY.1);
         Self {
-            entries: VecDeque::with_capacity(if config.kernel_events { capacity } else { 0 }),
-            first_serial,
+            entries: Queue::new(if config.kernel_events { capacity } else { 1 }, first_serial),
             cell,
             crowded: config.buffer_size.min(capacity) / 2,
             // Numbered like the ops, so that an earlier communicator's are all lower.
@@ -84,48 +84,48 @@ impl Flight {
 
     /// A number above that of any op or launch so far.
     pub fn next_serial(&self) -> u64 {
-        (self.first_serial + self.entries.len() as u64).max(self.launch.0 + 1)
+        self.entries.next_serial().max(self.launch.0 + 1)
     }
 
-    /// Takes an op that was enqueued, and gives the handle that its channels will name.
+    /// Notes the launch of the next op, and says whether there is room for it. The oldest ops are
+    /// the evidence of a hang, so it is the newest that goes unwatched.
     #[inline(always)]
-    pub fn add(&mut self, op: ActiveOp, launch: Handle, expected: Expected) -> Handle {
+    pub fn admit(&mut self, launch: Handle) -> bool {
         if launch != self.launch.1 || !launch.is(Tag::Launch) {
             self.launch = (self.launch.0 + 1, launch);
         }
-        if self.entries.len() >= self.crowded && !self.make_room() {
-            return self.overflow(op);
-        }
-        let serial = self.first_serial + self.entries.len() as u64;
-        self.entries.push_back(Entry {
-            op: Some(op),
-            launch: self.launch.0,
-            kernel: Kernel::new(expected),
-            offset: Offset::default(),
-            quiet: false,
-        });
+        self.entries.len() < self.crowded || self.make_room()
+    }
+
+    /// The handle of an op that was not admitted.
+    pub fn overflow(&self) -> Handle {
+        Handle::new(Tag::Overflow, self.cell, 0, self.launch.0)
+    }
+
+    /// Takes an op that was admitted, and gives the handle that its channels will name.
+    #[inline(always)]
+    pub fn add(&mut self, op: ActiveOp, expected: Expected) -> Handle {
+        let handle = Handle::new(Tag::Op, self.cell, 0, self.entries.next_serial());
+        let entry = self.entries.push();
+        (entry.launch, entry.kernel) = (self.launch.0, Kernel::new(expected));
+        (entry.quiet, entry.marked) = (false, false);
+        // The place is empty, and not asking saves a call.
+        std::mem::forget(entry.op.replace(op));
         if expected == Expected::Nothing {
             self.trim();
         }
-        Handle::new(Tag::Op, self.cell, 0, serial)
+        handle
     }
 
     #[inline(never)]
     fn make_room(&mut self) -> bool {
         while self.entries.len() >= self.crowded
-            && let Some(oldest) = self.entries.front_mut().filter(|op| op.launch < self.reached)
+            && let Some(oldest) = self.entries.nth(0).filter(|op| op.launch < self.reached)
         {
             oldest.finish();
             self.trim();
         }
-        self.entries.len() < self.entries.capacity()
-    }
-
-    /// The oldest ops are the evidence of a hang, so it is the newest that goes unwatched.
-    #[cold]
-    fn overflow(&self, mut op: ActiveOp) -> Handle {
-        op.drop_sample();
-        Handle::new(Tag::Overflow, self.cell, 0, self.launch.0)
+        !self.entries.is_full()
     }
 
     #[inline(always)]
@@ -136,64 +136,62 @@ impl Flight {
             }
             return None;
         }
-        let index = self.index(op);
-        let entry = self.entries.get_mut(index)?;
-        let active = entry.op.as_mut()?;
-        let first = !entry.kernel.has_started();
-        entry.quiet &= !entry.kernel.start(id, gpu_ns);
-        if first && gpu_ns > 0 {
-            entry.offset = self.clock.offset(gpu_ns, || self.profiler.now_ns());
-            active.started_at(entry.offset.host_ns(gpu_ns));
-        }
+        let entry = self.entries.get(op.number())?;
+        entry.kernel.start(id, gpu_ns);
+        entry.quiet = false;
         Some(Handle::new(Tag::Channel, self.cell, id, op.number()))
     }
 
     #[inline(always)]
     pub fn channel_ended(&mut self, channel: Handle, gpu_ns: Option<u64>) {
-        let index = self.index(channel);
-        let Some(entry) = self.entries.get_mut(index) else { return };
-        if entry.kernel.end(channel.detail(), gpu_ns) {
-            self.reached = self.reached.max(entry.launch);
-            if entry.kernel.is_done() {
-                entry.finish();
-                self.trim();
-            }
+        let Some(entry) = self.entries.get(channel.number()) else { return };
+        if entry.kernel.end(channel.detail(), gpu_ns) && !entry.kernel.is_running() {
+            self.fell_quiet(channel.number());
         }
     }
 
-    /// Out of bounds for a stale handle.
-    #[inline]
-    fn index(&self, handle: Handle) -> usize {
-        (handle.number().wrapping_sub(self.first_serial) & NUMBER_MASK) as usize
+    /// The channels that have started have all ended.
+    #[inline(never)]
+    fn fell_quiet(&mut self, serial: u64) {
+        let Some(entry) = self.entries.get(serial) else { return };
+        self.reached = self.reached.max(entry.launch);
+        entry.offset = self.clock.offset(entry.kernel.last_ns(), || self.profiler.now_ns());
+        if entry.kernel.is_done() {
+            entry.finish();
+            self.trim();
+        }
     }
 
     #[inline(always)]
     fn trim(&mut self) {
-        while let Some(oldest) = self.entries.front_mut() {
+        while let Some(oldest) = self.entries.nth(0) {
             if oldest.op.is_some() {
                 if oldest.kernel.expected != Expected::Nothing {
                     return;
                 }
-                oldest.finish();
+                oldest.finish_untimed();
             }
-            self.entries.pop_front();
-            self.first_serial += 1;
+            self.entries.pop();
         }
-        // This rewinds the buffer, so that only as much of it is touched as is needed at once.
-        self.entries.clear();
     }
 
-    /// Ends the ops that already seemed to have ended at the last tick.
+    /// Ends the ops that already seemed to have ended at the last tick, and marks those that run.
     pub fn tick(&mut self) {
         let reached = std::mem::replace(&mut self.reached_at_last_tick, self.reached);
         let mut behind_another = false;
-        for entry in self.entries.iter_mut().filter(|entry| entry.op.is_some()) {
+        for index in 0..self.entries.len() {
+            let Some(entry) = self.entries.nth(index).filter(|e| e.op.is_some()) else { continue };
             // Channels that were announced may be waiting their turn behind another op's.
             let may_wait = behind_another && entry.kernel.expected != Expected::Unknown;
             let seems_done = entry.kernel.may_be_done() && !may_wait;
             if entry.launch < reached || (seems_done && entry.quiet) {
                 entry.finish();
             } else {
+                if let (Some(op), Some(ns)) = (&mut entry.op, entry.kernel.first_ns())
+                    && !std::mem::replace(&mut entry.marked, true)
+                {
+                    op.started_at(self.clock.offset(ns, || self.profiler.now_ns()).host_ns(ns));
+                }
                 entry.quiet = seems_done;
                 behind_another |= entry.kernel.is_running();
             }
@@ -210,6 +208,7 @@ impl Flight {
     /// Leaves the unfinished ops pending in the record.
     pub fn close(mut self) {
         self.settle();
-        self.entries.into_iter().filter_map(|entry| entry.op).for_each(ActiveOp::abandon);
+        let unfinished = (0..self.entries.len()).filter_map(|at| self.entries.nth(at)?.op.take());
+        unfinished.for_each(ActiveOp::abandon);
     }
 }

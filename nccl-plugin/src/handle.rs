@@ -8,7 +8,7 @@
 //! tag: 4 bits | cell: 12 | detail: 8 | number: 40
 //! ```
 
-use collscope_profiler::DType;
+use crate::names::TypeByte;
 
 /// How many communicators can be open at once.
 pub(crate) const CELLS: usize = 1 << 12;
@@ -45,28 +45,33 @@ impl Handle {
     /// The context of a communicator that is not profiled.
     pub const INERT: Self = Self(1);
 
-    #[inline]
+    #[inline(always)]
     pub fn new(tag: Tag, cell: usize, detail: u8, number: u64) -> Self {
         let cell = (cell % CELLS) as u64;
         Self((tag as u64) << 60 | cell << 48 | u64::from(detail) << 40 | number & NUMBER_MASK)
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
     pub fn is(self, tag: Tag) -> bool {
         self.0 >> 60 == tag as u64
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cell(self) -> usize {
         (self.0 >> 48) as usize % CELLS
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn detail(self) -> u8 {
         (self.0 >> 40) as u8
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(self) -> u64 {
         self.0 & NUMBER_MASK
     }
@@ -78,25 +83,25 @@ impl Handle {
 pub(crate) struct Call {
     /// The number of the application's group; 0 outside one.
     pub group: u64,
-    pub dtype: Option<DType>,
+    pub dtype: TypeByte,
     /// One more than the stream's index in its communicator's cell; 0 if unknown.
     pub stream: u8,
     pub captured: bool,
 }
 
 impl Call {
-    #[inline]
+    #[inline(always)]
     pub fn pack(self) -> Handle {
         let flags = usize::from(self.captured) << 8 | usize::from(self.stream);
-        Handle::new(Tag::Call, flags, self.dtype.map_or(u8::MAX, DType::code), self.group)
+        Handle::new(Tag::Call, flags, self.dtype.0, self.group)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unpack(handle: Handle) -> Self {
         if !handle.is(Tag::Call) {
             return Self::default();
         }
-        let (dtype, flags) = (DType::from_code(handle.detail()), handle.cell());
+        let (dtype, flags) = (TypeByte(handle.detail()), handle.cell());
         Self { group: handle.number(), dtype, stream: flags as u8, captured: flags >> 8 != 0 }
     }
 }
@@ -114,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_call_survives_in_its_handle_and_a_pointer_is_no_call() {
-        let call = Call { group: 9, dtype: Some(DType::BF16), stream: 255, captured: true };
+        let call = Call { group: 9, dtype: TypeByte(10), stream: 255, captured: true };
         assert_eq!(Call::unpack(call.pack()), call);
         assert_eq!(Call::unpack(Call::default().pack()), Call::default());
         assert_eq!(Call::unpack(Handle(&raw const call as u64)), Call::default());

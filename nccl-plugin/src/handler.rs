@@ -2,27 +2,29 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use crate::abi::guarded;
-use crate::batch;
 use crate::comm::{Comm, Identity, Origin};
 use crate::descriptor::Event;
 use crate::handle::{CELLS, Call, Handle, Tag};
+use crate::lock::Lock;
 use crate::setup::Session;
+use crate::{batch, names};
 
 /// Calls on a communicator's further streams are recorded without one.
-const STREAMS: usize = 12;
+const STREAMS: usize = 10;
 /// A thread may be stopped inside a callback while another exits.
 const EXIT_PATIENCE: Duration = Duration::from_millis(20);
 
 /// The place of one communicator. It is never freed, so any handle may look into it.
 #[repr(align(64))]
 struct Cell {
-    tenant: Mutex<Tenant>,
+    tenant: Lock<Tenant>,
     launches: AtomicU64,
+    /// The channel that ended last. Its stop follows at once, and so needs no lock.
+    ended: AtomicU64,
     /// One more than each stream's address; 0 is free.
     streams: [AtomicU64; STREAMS],
 }
@@ -37,21 +39,22 @@ struct Tenant {
 
 static TABLE: [Cell; CELLS] = [const {
     Cell {
-        tenant: Mutex::new(Tenant { generation: 0, next_serial: 0, comm: None }),
+        tenant: Lock::new(Tenant { generation: 0, next_serial: 0, comm: None }),
         launches: AtomicU64::new(0),
+        ended: AtomicU64::new(0),
         streams: [const { AtomicU64::new(0) }; STREAMS],
     }
 }; CELLS];
 
 impl Tenant {
-    #[inline]
+    #[inline(always)]
     fn comm(&mut self, context: Handle) -> Option<&mut Comm> {
         self.comm.as_deref_mut().filter(|_| self.generation == context.number())
     }
 }
 
 impl Cell {
-    #[inline]
+    #[inline(always)]
     fn stream_number(&self, stream: u64) -> u8 {
         let stored = stream.wrapping_add(1);
         let holds = |place: &AtomicU64| match place.load(Relaxed) {
@@ -61,7 +64,7 @@ impl Cell {
         self.streams.iter().position(holds).map_or(0, |index| index as u8 + 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn origin(&self, call: Handle) -> Origin {
         let call = Call::unpack(call);
         let place = self.streams.get(usize::from(call.stream).wrapping_sub(1));
@@ -82,6 +85,7 @@ pub(crate) fn open(session: &Session, identity: &Identity<'_>) -> Option<Handle>
         return None;
     };
     let cell = &TABLE[context.cell()];
+    names::forget();
     cell.streams.iter().for_each(|place| place.store(0, Relaxed));
     let tick = move || {
         // The watchdog must not wait for NCCL's threads; the next tick will do as well.
@@ -106,9 +110,13 @@ pub(crate) fn close(context: Handle) -> Option<()> {
 /// Ends the ops that were only waiting for a tick. Many jobs exit without destroying anything.
 pub(crate) fn before_exit() {
     for cell in &TABLE {
+        let once_more = || {
+            thread::sleep(EXIT_PATIENCE);
+            cell.tenant.try_lock()
+        };
         // An unused cell's page is only read, and so never becomes resident.
         if cell.launches.load(Relaxed) > 0
-            && let Some(mut tenant) = cell.tenant.try_lock_for(EXIT_PATIENCE)
+            && let Some(mut tenant) = cell.tenant.try_lock().or_else(once_more)
             && let Some(comm) = &mut tenant.comm
         {
             comm.flight.settle();
@@ -132,7 +140,10 @@ pub(crate) fn start(context: Handle, event: Event<'_>) -> Option<Handle> {
         }
         // Without this handle, or the call's, NCCL would give all replays of a graph one number.
         Event::Launch => {
-            Some(Handle::new(Tag::Launch, context.cell(), 0, cell.launches.fetch_add(1, Relaxed)))
+            // If two threads raced here, two launches would pass for one, which is harmless.
+            let number = cell.launches.load(Relaxed) + 1;
+            cell.launches.store(number, Relaxed);
+            Some(Handle::new(Tag::Launch, context.cell(), 0, number))
         }
         Event::Collective { task, seq, root, algo, protocol } => {
             let origin = cell.origin(task.call);
@@ -148,19 +159,26 @@ pub(crate) fn start(context: Handle, event: Event<'_>) -> Option<Handle> {
     }
 }
 
+/// Most stops say nothing new. An op's own only means that it is enqueued.
 #[inline(always)]
+pub(crate) fn awaits_stop(handle: Handle) -> bool {
+    if handle.is(Tag::Channel) {
+        TABLE[handle.cell()].ended.load(Relaxed) != handle.bits()
+    } else {
+        batch::may_be_open(handle)
+    }
+}
+
 pub(crate) fn stop(handle: Handle) {
-    // An op's own stop only means that it is enqueued.
-    channel_ended(handle, None);
-    batch::end(handle);
+    if handle.is(Tag::Channel) { channel_ended(handle, None) } else { batch::end(handle) }
 }
 
 /// NCCL says so twice: first with the GPU's time, then with a stop.
 #[inline(always)]
 pub(crate) fn channel_ended(handle: Handle, gpu_ns: Option<u64>) {
-    if handle.is(Tag::Channel)
-        && let Some(comm) = &mut TABLE[handle.cell()].tenant.lock().comm
-    {
+    let cell = &TABLE[handle.cell()];
+    if let Some(comm) = &mut cell.tenant.lock().comm {
+        cell.ended.store(handle.bits(), Relaxed);
         comm.flight.channel_ended(handle, gpu_ns);
     }
 }

@@ -1,7 +1,7 @@
 //! What the channels of one op's kernel have reported.
 
 /// How many channels will report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Expected {
     /// A collective's.
     Exactly(u8),
@@ -10,102 +10,96 @@ pub(crate) enum Expected {
     /// CollNet's, and a transfer's in v4.
     Unknown,
     /// A transfer that is empty, or within one rank.
+    #[default]
     Nothing,
 }
 
-/// A set of channel ids, which need not start at 0.
+/// NCCL has at most this many channels, so each is a bit. An op's need not start at 0.
+const CHANNELS: u8 = 64;
+
 #[derive(Default)]
-struct Channels([u64; 4]);
-
-impl Channels {
-    #[inline]
-    fn contains(&self, id: u8) -> bool {
-        self.0[usize::from(id / 64)] >> (id % 64) & 1 != 0
-    }
-
-    #[inline]
-    fn toggle(&mut self, id: u8) {
-        self.0[usize::from(id / 64)] ^= 1 << (id % 64);
-    }
-}
-
 pub(crate) struct Kernel {
     pub expected: Expected,
-    seen: Channels,
-    running: Channels,
-    started: u16,
-    ended: u16,
-    /// The earliest start and the latest end, on the GPU's clock.
+    /// How many of the announced channels have yet to end. Never 0 if there is no such number.
+    left: u32,
+    seen: u64,
+    running: u64,
+    /// The earliest start and the latest end, on the GPU's clock. A missing time sets the start to 0.
     first_ns: u64,
     last_ns: u64,
-    /// No channel has ended without a time.
-    timed: bool,
 }
 
 impl Kernel {
-    #[inline]
+    #[inline(always)]
     pub fn new(expected: Expected) -> Self {
-        let (seen, running) = Default::default();
-        let (first_ns, last_ns) = (u64::MAX, 0);
-        Self { expected, seen, running, started: 0, ended: 0, first_ns, last_ns, timed: true }
+        let (expected, left) = match expected {
+            Expected::Exactly(all) | Expected::AtMost(all) if all <= CHANNELS => (expected, all),
+            Expected::Nothing => (expected, u8::MAX),
+            _ => (Expected::Unknown, u8::MAX),
+        };
+        Self { expected, left: left.into(), seen: 0, running: 0, first_ns: u64::MAX, last_ns: 0 }
     }
 
-    /// False if the channel had started already.
-    #[inline]
-    pub fn start(&mut self, id: u8, gpu_ns: u64) -> bool {
-        if self.seen.contains(id) {
-            return false;
+    /// Ignored if the channel has started before.
+    #[inline(always)]
+    pub fn start(&mut self, id: u8, gpu_ns: u64) {
+        let bit = 1 << (id % CHANNELS);
+        if self.seen & bit == 0 {
+            self.seen |= bit;
+            self.running |= bit;
+            self.first_ns = self.first_ns.min(gpu_ns);
         }
-        self.seen.toggle(id);
-        self.running.toggle(id);
-        self.started += 1;
-        self.first_ns = self.first_ns.min(gpu_ns);
-        true
     }
 
     /// False if the channel was not running.
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, id: u8, gpu_ns: Option<u64>) -> bool {
-        if !self.running.contains(id) {
+        let bit = 1 << (id % CHANNELS);
+        if self.running & bit == 0 {
             return false;
         }
-        self.running.toggle(id);
-        self.ended += 1;
-        self.last_ns = self.last_ns.max(gpu_ns.unwrap_or(0));
-        self.timed &= gpu_ns.is_some_and(|ns| ns > 0);
+        self.running &= !bit;
+        self.left = self.left.saturating_sub(1);
+        match gpu_ns {
+            None | Some(0) => self.first_ns = 0,
+            Some(ns) => self.last_ns = self.last_ns.max(ns),
+        }
         true
     }
 
-    #[inline]
-    pub fn has_started(&self) -> bool {
-        self.started > 0
+    /// When it started, if it has and that is known.
+    pub fn first_ns(&self) -> Option<u64> {
+        Some(self.first_ns).filter(|&ns| self.seen != 0 && ns != 0)
     }
 
-    #[inline]
+    /// The latest end so far, or 0.
+    #[inline(always)]
+    pub fn last_ns(&self) -> u64 {
+        self.last_ns
+    }
+
+    #[inline(always)]
     pub fn is_running(&self) -> bool {
-        self.ended < self.started
+        self.running != 0
     }
 
     /// Whether all the channels that NCCL announced have ended.
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&self) -> bool {
-        let (Expected::Exactly(all) | Expected::AtMost(all)) = self.expected else { return false };
-        self.ended >= u16::from(all) && !self.is_running()
+        self.left == 0 && !self.is_running()
     }
 
     /// Whether the channels that have ended may be all there are.
-    #[inline]
+    #[inline(always)]
     pub fn may_be_done(&self) -> bool {
-        match self.expected {
-            Expected::Exactly(_) => self.is_done(),
-            _ => self.has_started() && !self.is_running(),
-        }
+        let loose = !matches!(self.expected, Expected::Exactly(_));
+        self.is_done() || (loose && self.seen != 0 && !self.is_running())
     }
 
     /// Its start and its duration across all channels, unless a time is missing or impossible.
-    #[inline]
+    #[inline(always)]
     pub fn span(&self) -> Option<(u64, u64)> {
-        let whole = self.may_be_done() && self.timed && self.first_ns > 0;
+        let whole = self.may_be_done() && self.first_ns > 0;
         Some((self.first_ns, self.last_ns.checked_sub(self.first_ns).filter(|_| whole)?))
     }
 }
@@ -125,7 +119,7 @@ mod tests {
 
     #[test]
     fn the_span_is_from_the_first_start_to_the_last_end() {
-        let channels = [(5, 120, Some(300)), (69, 100, Some(150)), (255, 110, Some(200))];
+        let channels = [(5, 120, Some(300)), (6, 100, Some(150)), (63, 110, Some(200))];
         assert_eq!(ran(Expected::Exactly(3), &channels).span(), Some((100, 200)));
     }
 

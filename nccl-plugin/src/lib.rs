@@ -24,9 +24,12 @@ mod handle;
 mod handler;
 mod kernel;
 #[allow(unsafe_code)]
+mod lock;
+#[allow(unsafe_code)]
 mod logger;
 mod names;
 #[allow(unsafe_code)]
 mod process;
+mod queue;
 mod sequence;
 mod setup;

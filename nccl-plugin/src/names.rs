@@ -1,12 +1,75 @@
 //! NCCL's names for functions, types and algorithms.
+//!
+//! They are string literals, so each is read once and from then on known by its address.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use collscope_profiler::{DType, Label, OpKind};
+
+use crate::descriptor::Text;
 
 /// NCCL has 7 algorithms and 3 protocols.
 const MAX_ALGOS: usize = 32;
 
-#[inline]
-pub(crate) fn kind(func: &[u8]) -> OpKind {
+/// Recent names, each as `address << 8 | meaning`. A null name means 0.
+struct Memo([AtomicU64; 128]);
+
+static KINDS: Memo = Memo([const { AtomicU64::new(0) }; _]);
+static DTYPES: Memo = Memo([const { AtomicU64::new(0) }; _]);
+
+impl Memo {
+    #[inline(always)]
+    fn get(&self, name: Text<'_>, read: fn(&[u8]) -> u8) -> u8 {
+        #[cold]
+        fn learn(place: &AtomicU64, name: Text<'_>, read: fn(&[u8]) -> u8) -> u8 {
+            let meaning = read(name.bytes());
+            place.store((name.address() as u64) << 8 | u64::from(meaning), Relaxed);
+            meaning
+        }
+        // Literals lie side by side, and none is shorter than four bytes.
+        let place = &self.0[name.address() / 4 % self.0.len()];
+        let known = place.load(Relaxed) ^ (name.address() as u64) << 8;
+        u8::try_from(known).unwrap_or_else(|_| learn(place, name, read))
+    }
+}
+
+/// NCCL may have been unloaded, and other strings may lie at its addresses.
+pub(crate) fn forget() {
+    KINDS.0.iter().chain(&DTYPES.0).for_each(|place| place.store(0, Relaxed));
+}
+
+#[inline(always)]
+pub(crate) fn kind(func: Text<'_>) -> OpKind {
+    OpKind::from_code(KINDS.get(func, |func| read_kind(func).code())).unwrap_or(OpKind::Other)
+}
+
+/// A type as one more than its code, or 0 if it is unknown. It fits in a handle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TypeByte(pub u8);
+
+impl TypeByte {
+    #[inline(always)]
+    pub fn of(name: Text<'_>) -> Self {
+        Self(DTYPES.get(name, |name| read_dtype(name).map_or(0, |dtype| dtype.code() + 1)))
+    }
+
+    /// NCCL has no name for `ncclUint8`, so that is what an unknown type is.
+    #[inline(always)]
+    pub fn dtype(self) -> DType {
+        static TYPES: [DType; 256] = {
+            let (mut types, mut index) = ([DType::U8; 256], 0);
+            while index < DType::ALL.len() {
+                types[DType::ALL[index].code() as usize + 1] = DType::ALL[index];
+                index += 1;
+            }
+            types
+        };
+        TYPES[usize::from(self.0)]
+    }
+}
+
+fn read_kind(func: &[u8]) -> OpKind {
     match func {
         b"AllReduce" => OpKind::AllReduce,
         b"AllGather" => OpKind::AllGather,
@@ -22,8 +85,7 @@ pub(crate) fn kind(func: &[u8]) -> OpKind {
     }
 }
 
-#[inline]
-pub(crate) fn dtype(name: &[u8]) -> Option<DType> {
+fn read_dtype(name: &[u8]) -> Option<DType> {
     Some(match name.strip_prefix(b"nccl")? {
         b"Float32" => DType::F32,
         b"Bfloat16" => DType::BF16,
@@ -43,31 +105,27 @@ pub(crate) fn dtype(name: &[u8]) -> Option<DType> {
 
 /// The labels, such as `ring/ll128`, that one communicator has used.
 #[derive(Default)]
-pub(crate) struct Algos(Vec<Algo>);
-
-struct Algo {
-    algo: Box<[u8]>,
-    protocol: Box<[u8]>,
-    label: Label,
-}
+pub(crate) struct Algos(Vec<([usize; 2], Option<Label>)>);
 
 impl Algos {
-    #[inline]
-    pub fn label(&mut self, algo: &[u8], protocol: &[u8]) -> Option<Label> {
-        match self.0.iter().find(|known| *known.algo == *algo && *known.protocol == *protocol) {
-            Some(known) => Some(known.label),
+    #[inline(always)]
+    pub fn label(&mut self, algo: Text<'_>, protocol: Text<'_>) -> Option<Label> {
+        let is_it = |[a, p]: [usize; 2]| a == algo.address() && p == protocol.address();
+        match self.0.iter().find(|known| is_it(known.0)) {
+            Some(known) => known.1,
             None => self.add(algo, protocol),
         }
     }
 
     #[cold]
-    fn add(&mut self, algo: &[u8], protocol: &[u8]) -> Option<Label> {
-        if algo.is_empty() || self.0.len() == MAX_ALGOS {
+    fn add(&mut self, algo: Text<'_>, protocol: Text<'_>) -> Option<Label> {
+        if self.0.len() == MAX_ALGOS {
             return None;
         }
-        let joined = [algo, protocol].join(&b'/').to_ascii_lowercase();
-        let label = Label::new(String::from_utf8_lossy(&joined).trim_end_matches('/'));
-        self.0.push(Algo { algo: algo.into(), protocol: protocol.into(), label });
-        Some(label)
+        let joined = [algo.bytes(), protocol.bytes()].join(&b'/').to_ascii_lowercase();
+        let joined = String::from_utf8_lossy(&joined);
+        let label = Some(joined.trim_matches('/')).filter(|name| !name.is_empty()).map(Label::new);
+        self.0.push(([algo.address(), protocol.address()], label));
+        label
     }
 }

@@ -15,20 +15,24 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     /// Whether this is the number that the function had last time.
-    #[inline]
+    #[inline(always)]
     pub fn repeats(&self, kind: OpKind, seq: u64) -> bool {
         self.next[usize::from(kind.code()) % KINDS] == seq.wrapping_add(1)
     }
 
     /// The count to sample this collective on.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, kind: OpKind, seq: u64) -> u64 {
-        let repeats = self.repeats(kind, seq);
         let next = &mut self.next[usize::from(kind.code()) % KINDS];
-        let counted = seq.saturating_add(1).saturating_sub(*next);
-        *next += counted;
-        // A count that stood still would trace all of these ops, or none.
-        self.total = self.total.wrapping_add(counted + u64::from(repeats && counted == 0));
+        let counted = match seq.checked_sub(*next) {
+            Some(lost) => {
+                *next = seq.wrapping_add(1);
+                lost.wrapping_add(1)
+            }
+            // A count that stood still would trace all of these ops, or none.
+            None => u64::from(seq + 1 == *next),
+        };
+        self.total = self.total.wrapping_add(counted);
         self.total.wrapping_sub(1)
     }
 }
