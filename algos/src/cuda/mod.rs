@@ -26,6 +26,7 @@ use self::layout::{MAX_RANKS, MAX_THREADS, Params, WINDOW_BYTES};
 use self::mesh::{Mesh, Shared, gather};
 use self::monitor::Monitor;
 use self::plan::{Limits, Plan};
+use self::queue::OwnedStream;
 use self::submission::Target;
 #[cfg(feature = "nccl")]
 pub(crate) use self::{
@@ -56,7 +57,8 @@ pub(crate) fn connect(setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
     let kernel = load_kernel(gpu)?;
     let rendezvous = format!("{}/cuda", setup.rendezvous);
     let host = Arc::new(Host::connect(&Setup { rendezvous, ..setup.clone() })?);
-    let origin = Origin { gpu, kernel, timeout: setup.timeout, stream: setup.stream };
+    let (timeout, stream) = (setup.timeout, setup.stream);
+    let origin = Origin { gpu, kernel, timeout, stream, owned_stream: None, sharers: 1 };
     Ok(Arc::new(Cuda::new(origin, host.clone(), &setup.name, host)?))
 }
 
@@ -79,12 +81,16 @@ fn load_kernel(gpu: &'static Gpu) -> Result<Kernel, Error> {
 }
 
 /// What a communicator shares with those split from it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Origin {
     gpu: &'static Gpu,
     kernel: Kernel,
     timeout: Duration,
     stream: Option<u64>,
+    /// Keeps that stream alive, if an ancestor made it.
+    owned_stream: Option<Arc<OwnedStream>>,
+    /// The ranks on this GPU, those of the other parts of a split included.
+    sharers: u32,
 }
 
 /// The fields drop in this order: peers must see us gone before we wait for the device to free.
@@ -110,11 +116,17 @@ impl Cuda {
         made.map_err(|error| company.fail(host.fail(error)))
     }
 
-    fn set_up(origin: Origin, host: Arc<Host>, name: &str, all: Arc<Host>) -> Result<Self, Error> {
+    fn set_up(
+        mut origin: Origin,
+        host: Arc<Host>,
+        name: &str,
+        all: Arc<Host>,
+    ) -> Result<Self, Error> {
         let gpu = origin.gpu;
         let _inside = gpu.context.enter_beside_captures()?;
         let mut mesh = Mesh::connect(&host, gpu)?;
-        let own = own_limits(origin, mesh.ranks_on_gpu())?;
+        origin.sharers = origin.sharers.max(mesh.ranks_on_gpu());
+        let own = own_limits(&origin)?;
         let theirs = gather(&host, &[own.lanes, own.threads])?.into_iter();
         let limits =
             theirs.fold(own, |all, [lanes, threads]| all.within(Limits { lanes, threads }));
@@ -129,6 +141,11 @@ impl Cuda {
         let monitor = Arc::new(Monitor::new(host.clone(), name, origin.timeout)?);
         let queue = Queue::new(gpu, name, origin.stream, monitor.clone())?;
         let (device, stream) = (Some(gpu.ordinal), Some(queue.stream.raw() as u64));
+        if origin.sharers > 1 {
+            // A rank's share of the GPU holds one kernel, so its splits use this stream too.
+            origin.stream = stream;
+            origin.owned_stream = origin.owned_stream.take().or(queue.owned_stream.clone());
+        }
         let identity = Identity { device, stream, ..host.identity() };
         if identity.rank == 0 {
             check_hardware_queues(mesh.ranks_in_context());
@@ -266,7 +283,7 @@ impl Cuda {
     }
 }
 
-fn own_limits(Origin { gpu, kernel, .. }: Origin, sharers: u32) -> Result<Limits, Error> {
+fn own_limits(&Origin { gpu, kernel, sharers, .. }: &Origin) -> Result<Limits, Error> {
     let threads = gpu.attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.min(MAX_THREADS);
     let (mut each, function) = (0, kernel.raw());
     // SAFETY: the pointer is valid, and the kernel is loaded.
@@ -347,7 +364,7 @@ impl Transport for Cuda {
             return gather(all, &0u8).map(|_| None);
         };
         let host = (part as Arc<dyn Any + Send + Sync>).downcast().expect("a part of a host");
-        Ok(Some(Arc::new(Self::new(self.origin, host, name, all.clone())?)))
+        Ok(Some(Arc::new(Self::new(self.origin.clone(), host, name, all.clone())?)))
     }
 
     fn abort(&self, error: Error) {

@@ -32,6 +32,8 @@ static SPARE_PAGES: Mutex<Vec<Mapped<Status>>> = Mutex::new(Vec::new());
 struct Watch {
     /// The op that is waiting, and since when we have seen it wait.
     waiting: Option<(u64, Instant)>,
+    /// When a peer was first seen to have failed or gone.
+    trouble: Option<Instant>,
     aborted: Option<Instant>,
 }
 
@@ -88,7 +90,10 @@ impl Monitor {
         watch.waiting = Some((op, since));
         let gone = self.gone();
         self.status.stop.fetch_or(gone.iter().map(|rank| 1 << rank).sum(), Release);
-        if since.elapsed() > GRACE && (!gone.is_empty() || self.cause().is_some()) {
+        if !gone.is_empty() || self.cause().is_some() {
+            watch.trouble.get_or_insert_with(Instant::now);
+        }
+        if watch.trouble.is_some_and(|trouble| trouble.max(since).elapsed() > GRACE) {
             if !gone.is_empty() {
                 self.host.fail(self.lost(gone));
             }

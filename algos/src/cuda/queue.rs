@@ -72,6 +72,8 @@ pub(super) struct Pending {
     pub done: Option<Completion>,
 }
 
+type Ended = Vec<(Completion, Result<(), Error>)>;
+
 /// What has become of the ops so far. The profiler reads it too.
 struct Outcome {
     engine: Weak<dyn Engine>,
@@ -101,7 +103,8 @@ impl Progress for Outcome {
 pub(crate) struct Queue {
     pub gpu: &'static Gpu,
     pub stream: Stream,
-    owns_stream: bool,
+    /// `None` if the stream is not ours.
+    pub(super) owned_stream: Option<Arc<OwnedStream>>,
     process: u32,
     name: String,
     pub(super) engine: Arc<dyn Engine>,
@@ -134,11 +137,12 @@ impl Queue {
         let given = stream.map(|stream| unsafe { Stream::from_raw(stream) });
         let (succeeded, failure, waiting_on) = Default::default();
         let outcome = Outcome { engine: Arc::downgrade(&engine), succeeded, failure, waiting_on };
+        let stream = given.map_or_else(Stream::create, Ok)?;
         Ok(Arc::new(Self {
             gpu,
             process: std::process::id(),
-            stream: given.map_or_else(Stream::create, Ok)?,
-            owns_stream: given.is_none(),
+            stream,
+            owned_stream: given.is_none().then(|| Arc::new(OwnedStream(gpu, stream))),
             name: name.into(),
             engine,
             timer: OnceLock::new(),
@@ -183,12 +187,13 @@ impl Queue {
     fn advance(&self, thorough: bool) {
         let retiring = if thorough { Some(self.retiring.lock()) } else { self.retiring.try_lock() };
         let Some(mut last_check) = retiring else { return };
+        let mut ended = Ended::new();
         if self.outcome.failure.get().is_none() {
             let thorough = thorough || last_check.elapsed() > HEALTH_INTERVAL;
             if thorough {
                 *last_check = Instant::now();
             }
-            if let Some(error) = self.retire_and_check(thorough).err() {
+            if let Some(error) = self.retire_and_check(thorough, &mut ended).err() {
                 let _ = self.outcome.failure.set(error);
             }
         }
@@ -197,13 +202,16 @@ impl Queue {
             for op in failed {
                 // Its kernel may yet run, and freeing memory from a pool would not wait for it.
                 std::mem::forget(op.staged);
-                op.done.into_iter().for_each(|done| done.finish(Err(error.clone())));
+                ended.extend(op.done.map(|done| (done, Err(error.clone()))));
             }
         }
+        // This runs the application's wakers and destructors, which may come back here.
+        drop(last_check);
+        ended.into_iter().for_each(|(done, result)| done.finish(result));
     }
 
-    fn retire_and_check(&self, thorough: bool) -> Result<(), Error> {
-        self.retire()?;
+    fn retire_and_check(&self, thorough: bool, ended: &mut Ended) -> Result<(), Error> {
+        self.retire(ended)?;
         let succeeded = self.outcome.succeeded.load(Acquire);
         if let Some((_, error)) = self.unlaunched.get().filter(|(at, _)| *at == succeeded + 1) {
             self.engine.abort(error.clone());
@@ -219,7 +227,7 @@ impl Queue {
         }
         let idle = self.pending.lock().is_empty();
         if let Some(error) = self.engine.watch(thorough, idle) {
-            self.retire()?;
+            self.retire(ended)?;
             return Err(error);
         }
         if let Some(error) = thorough.then(|| self.overdue()).flatten() {
@@ -228,22 +236,20 @@ impl Queue {
         Ok(())
     }
 
-    fn retire(&self) -> Result<(), Error> {
+    fn retire(&self, ended: &mut Ended) -> Result<(), Error> {
         let finished = self.engine.finished();
         let finished = self.unlaunched.get().map_or(finished, |(at, _)| finished.min(at - 1));
         loop {
             let Some(op) = self.pending.lock().pop_front_if(|op| op.ticket <= finished) else {
                 return Ok(());
             };
-            // SAFETY: the op's caller is still waiting for it, or `done` holds its buffers.
+            // SAFETY: the op's caller is still waiting for it, or its `Work` holds the buffers.
             let result = unsafe { op.staged.finish(self.gpu, &self.scratch) };
             match &result {
                 Ok(()) => self.outcome.succeeded.store(op.ticket, Release),
                 Err(error) => self.engine.abort(error.clone()),
             }
-            if let Some(done) = op.done {
-                done.finish(result.clone());
-            }
+            ended.extend(op.done.map(|done| (done, result.clone())));
             result?;
         }
     }
@@ -343,10 +349,18 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
+        // First, while the engine can still tell it what has finished.
         self.timer.take();
-        if let (true, Ok(_inside)) = (self.owns_stream, self.gpu.context.enter_beside_captures()) {
+    }
+}
+
+pub(super) struct OwnedStream(&'static Gpu, Stream);
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        if let Ok(_inside) = self.0.context.enter_beside_captures() {
             // SAFETY: we made the stream. The driver lets its work finish first.
-            unsafe { sys::cuStreamDestroy_v2(self.stream.raw()) };
+            unsafe { sys::cuStreamDestroy_v2(self.1.raw()) };
         }
     }
 }

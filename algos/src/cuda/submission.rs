@@ -25,6 +25,8 @@ pub(crate) struct Submission<'a> {
     pub input: u64,
     pub output: u64,
     borrows_host_memory: bool,
+    /// It owns the buffers that the request refers to, so the watcher gets it only after the launch.
+    done: Option<Completion>,
     _turn: ReentrantMutexGuard<'a, Cell<u64>>,
 }
 
@@ -118,12 +120,9 @@ impl Queue {
         if let Some(ticket) = ticket {
             turn.set(ticket);
             let (kind, issued, timeout) = (request.kind, Instant::now(), request.timeout());
-            let has_work = done.is_some();
-            let op = Pending { ticket, kind, issued, timeout, staged, _buffers: buffers, done };
+            let op =
+                Pending { ticket, kind, issued, timeout, staged, _buffers: buffers, done: None };
             self.pending.lock().push_back(op);
-            if let (true, Some(watcher)) = (has_work, &*self.watcher.lock()) {
-                watcher.thread().unpark();
-            }
         } else {
             let mut captured = self.captured.lock();
             let captured = captured.get_or_insert_default();
@@ -144,8 +143,21 @@ impl Queue {
             input,
             output,
             borrows_host_memory,
+            done,
             _turn: turn,
         })
+    }
+
+    /// Has a launched op end its `Work`.
+    fn hand_over(&self, ticket: u64, done: Completion) {
+        let mut pending = self.pending.lock();
+        let Some(op) = pending.iter_mut().rfind(|op| op.ticket == ticket) else {
+            drop(pending);
+            return done.finish(self.wait_for(ticket));
+        };
+        op.done = Some(done);
+        drop(pending);
+        self.watcher.lock().iter().for_each(|watcher| watcher.thread().unpark());
     }
 
     /// Keeps a `Buffer` alive, since the op outlasts the call that borrows it.
@@ -173,6 +185,9 @@ impl<'a> Submission<'a> {
         let (queue, wait) = (self.queue, self.ticket.filter(|_| self.borrows_host_memory));
         let Err(error) = launched else {
             self.op.end();
+            if let (Some(ticket), Some(done)) = (self.ticket, self.done) {
+                queue.hand_over(ticket, done);
+            }
             return Submitted(queue, wait, Ok(()));
         };
         // A launch that an abort interrupted is not the first cause.
@@ -181,6 +196,7 @@ impl<'a> Submission<'a> {
             let _ = queue.unlaunched.set((ticket, error.clone()));
         }
         self.op.fail_as(failed(&error));
+        self.done.into_iter().for_each(|done| done.finish(Err(error.clone())));
         Submitted(queue, wait, Err(error))
     }
 

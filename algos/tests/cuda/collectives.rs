@@ -293,6 +293,29 @@ fn a_split_communicator_reduces_among_its_own_ranks() {
 }
 
 #[test]
+fn the_parts_of_a_split_stay_within_their_ranks_shares_of_the_gpu() {
+    let _gpu = gpu();
+    let (first_launched, count) = (std::sync::Barrier::new(4), large_count());
+    each_rank(Job::new(Backend::Cuda, 4).connect(), |comm| {
+        let pair = comm.split("pair", Some(comm.rank() / 2), 0).unwrap().unwrap();
+        let mut values = comm.alloc::<i32>(count).unwrap();
+        values.upload(0, &vec![1; count]).unwrap();
+        assert_eq!(pair.stream(), comm.stream());
+        // One rank of each pair must leave room for its partner.
+        if pair.rank() == 1 {
+            first_launched.wait();
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        pair.all_reduce(InPlace, &mut values, ReduceOp::Sum).unwrap();
+        comm.all_reduce(InPlace, &mut values, ReduceOp::Sum).unwrap();
+        if pair.rank() == 0 {
+            first_launched.wait();
+        }
+        assert!(values.to_vec().unwrap() == vec![8; count]);
+    });
+}
+
+#[test]
 fn sampled_ops_have_event_times_and_the_devices_phases() {
     let _gpu = gpu();
     let job = Job::new(Backend::Cuda, 2).weight(2);

@@ -151,6 +151,21 @@ fn abort_releases_a_stuck_kernel_and_ends_its_work() {
 }
 
 #[test]
+fn a_dropped_work_may_own_the_communicator() {
+    let _gpu = gpu();
+    let mut comms = Job::new(Backend::Cuda, 2).connect();
+    let (peer, comm) = (comms.pop().unwrap(), std::sync::Arc::new(comms.pop().unwrap()));
+    drop(comm.start(comm.clone(), |_| Call::barrier()));
+    let later = comm.start((), |()| Call::barrier());
+    drop(comm);
+    for _ in 0..2 {
+        finish(&peer, Call::barrier()).unwrap();
+    }
+    assert_eq!(later.wait_for(Duration::from_secs(60)), Some(WorkResult::Success));
+    assert_eq!(finish(&peer, Call::barrier()).unwrap_err().kind(), ErrorKind::PeerLost);
+}
+
+#[test]
 fn a_rank_that_leaves_fails_the_next_op_but_not_the_last() {
     let _gpu = gpu();
     each_rank(Job::new(Backend::Cuda, 3).connect(), |comm| {
