@@ -18,13 +18,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED_HEADERS = ROOT / "profiler/src/gpu/kernels"
-SOURCES = [
-    SHARED_HEADERS / "timer.cu",
-    ROOT / "algos/src/cuda/kernels/collectives.cu",
-    ROOT / "algos/tests/cuda/kernels.cu",
-]
+# Each with the oldest compute capability that it serves.
+SOURCES = {
+    SHARED_HEADERS / "timer.cu": 70,
+    ROOT / "algos/src/cuda/kernels/collectives.cu": 80,
+    ROOT / "algos/tests/cuda/kernels.cu": 70,
+}
 # Without --fmad=false, a product followed by a sum could round differently from the host's.
-OPTIONS = ["--gpu-architecture=compute_80", "--std=c++17", "--fmad=false"]
+OPTIONS = ["--std=c++17", "--fmad=false"]
 ARCHITECTURES = ["sm_80", "sm_90"]
 
 
@@ -59,10 +60,12 @@ def compile_to_ptx(nvrtc: ctypes.CDLL, source: Path) -> str:
     name = source.name.encode()
     if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, 0, None, None):
         sys.exit(f"{source}: NVRTC could not read it")
-    options = [*OPTIONS, f"-I{source.parent}", f"-I{SHARED_HEADERS}"]
+    target = f"--gpu-architecture=compute_{SOURCES[source]}"
+    options = [*OPTIONS, target, f"-I{source.parent}", f"-I{SHARED_HEADERS}"]
     argv = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
     failed = nvrtc.nvrtcCompileProgram(program, len(options), argv)
-    log = program_text(nvrtc, program, "ProgramLog").strip()
+    log = program_text(nvrtc, program, "ProgramLog")
+    log = re.sub(r"nvrtc: warning: Architectures prior to .*", "", log).strip()
     if failed or log:
         sys.exit(f"{source}:\n{log}")
     return for_cuda_12_0(program_text(nvrtc, program, "PTX"))
