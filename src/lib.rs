@@ -54,4 +54,6 @@ mod manual {
     struct Embedding;
     #[doc = include_str!("../docs/watchdog.md")]
     struct Watchdog;
+    #[doc = include_str!("../docs/sampling.md")]
+    struct Sampling;
 }

@@ -196,7 +196,8 @@ impl Comm {
 
     /// Starts a call that owns its buffers, and returns at once. `call` makes it from them.
     ///
-    /// It takes its place in the communicator's order now, whenever it is waited for.
+    /// It takes its place in the communicator's order now, whenever it is waited for. A collective
+    /// with bad arguments is refused in that order too, so it first waits for those before it.
     #[track_caller]
     pub fn start<B: Send + 'static>(
         &self,

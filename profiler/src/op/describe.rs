@@ -196,7 +196,6 @@ pub(crate) struct OwnedOp {
 }
 
 #[cfg(feature = "cuda")]
-#[allow(dead_code)]
 impl OwnedOp {
     /// Keeps the call site, and forgets what holds for one run only.
     #[track_caller]

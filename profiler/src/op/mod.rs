@@ -11,7 +11,6 @@ mod trace;
 pub use active::{ActiveOp, PhaseScope};
 pub use describe::Op;
 #[cfg(feature = "cuda")]
-#[allow(unused_imports)]
 pub(crate) use describe::OwnedOp;
 pub(crate) use describe::{Site, timeout_ms};
 pub use group::Group;

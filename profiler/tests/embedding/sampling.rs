@@ -31,8 +31,8 @@ fn weighted(
 #[test]
 fn ctrans_table_holds() {
     let profiler = in_memory(&[]);
-    let rows: [(i64, bool, &[u64], Option<u64>, bool); 8] = [
-        (-1, false, &[0, 1, 100], None, false),
+    let rows = [
+        (-1, false, &[0u64, 1, 100][..], None::<u64>, false),
         (0, false, &[0, 1, 100], None, false),
         (1, false, &[0, 1, 999], None, true),
         (20, false, &[0, 20, 100], None, true),

@@ -135,13 +135,16 @@ pub(super) fn read(path: &Path) -> Result<CallLog, RecordError> {
     Ok(log)
 }
 
+/// What ops are numbered in: a communicator, and for sends and receives a direction and a peer.
+type Lane = (u32, Option<(OpKind, Option<u32>)>);
+
 struct Reader {
     log: CallLog,
     clock: WallClock,
     names: NameTable,
     /// Each with its communicator's serial.
     shapes: Vec<(u32, Arc<Call>)>,
-    next_seq: FxHashMap<(u32, Option<(OpKind, Option<u32>)>), u64>,
+    next_seq: FxHashMap<Lane, u64>,
     /// Keeps the ticks in the log's order although threads read the clock before they log.
     latest: u64,
 }
