@@ -58,11 +58,10 @@ pub(crate) fn user_group() -> Handle {
 
 /// Begins an op, as part of `batch` if that is one.
 #[inline(always)]
-pub(crate) fn begin(batch: Handle, comm: &Communicator, op: Op<'_>) -> ActiveOp {
+pub(crate) fn begin(batch: Handle, comm: &Communicator, op: &Op<'_>) -> ActiveOp {
     match Batches::of(batch) {
-        // Passing on a copy lets the other arm keep `op` out of memory.
-        Some(batches) => batches.begin(batch, comm, &{ op }),
-        None => comm.begin(op),
+        Some(batches) => batches.begin(batch, comm, op),
+        None => comm.begin(*op),
     }
 }
 

@@ -1,6 +1,6 @@
 //! One NCCL communicator: it turns NCCL's tasks into the profiler's ops.
 
-use collscope_profiler::{ActiveOp, CommInfo, Communicator, DType, Op, OpKind};
+use collscope_profiler::{CommInfo, Communicator, DType, Op, OpKind};
 
 use crate::batch;
 use crate::descriptor::{Task, Text};
@@ -170,11 +170,30 @@ impl Comm {
         };
         // Room is made first, since that also frees slots in the record's ring.
         let watched = self.kernel_events && self.flight.admit(launch);
-        let op = batch::begin(batch, &self.recorder, op);
-        if watched {
-            return Some(self.flight.add(op, expected));
+        if watched && batch == Handle::NULL {
+            return Some(self.flight.add(
+                expected,
+                #[inline(always)]
+                || self.recorder.begin(op),
+            ));
         }
-        let_go(op);
+        // Passing on a copy lets the usual case keep `op` out of memory.
+        self.issue_unusual(&{ op }, batch, watched.then_some(expected))
+    }
+
+    #[inline(never)]
+    fn issue_unusual(
+        &mut self,
+        op: &Op<'_>,
+        batch: Handle,
+        watched: Option<Expected>,
+    ) -> Option<Handle> {
+        let mut op = batch::begin(batch, &self.recorder, op);
+        if let Some(expected) = watched {
+            return Some(self.flight.add(expected, || op));
+        }
+        // Dropped, it is recorded as issued, with an unknown result.
+        op.drop_sample();
         self.kernel_events.then(|| self.flight.overflow())
     }
 
@@ -184,12 +203,6 @@ impl Comm {
         drop(self.recorder);
         setup::flush(&profiler);
     }
-}
-
-/// Records an op as issued, with an unknown result.
-#[inline(never)]
-fn let_go(mut op: ActiveOp) {
-    op.drop_sample();
 }
 
 /// NCCL turns what it only copies into bytes. The call still has the application's type.

@@ -170,7 +170,7 @@ pub(crate) unsafe fn decode<'a, const VERSION: u8, const KIND: u64>(
         let body = raw.add(1);
         let call = |dtype, stream, captured: u8| Event::Call {
             group: (*raw).parent,
-            dtype: TypeByte::of(Text::new(dtype)),
+            dtype,
             stream,
             captured: captured != 0,
         };
@@ -192,11 +192,15 @@ pub(crate) unsafe fn decode<'a, const VERSION: u8, const KIND: u64>(
             GROUP_API => ((*body.cast::<GroupApi>()).depth > 1).then_some(Event::UserGroup),
             COLL_API => {
                 let e = body.cast::<CollApi>();
-                Some(call((*e).dtype, (*e).stream, (*e).captured))
+                let dtype = match names::kind(Text::new((*e).func)) {
+                    OpKind::AllGather | OpKind::Broadcast => TypeByte::of(Text::new((*e).dtype)),
+                    _ => TypeByte::default(),
+                };
+                Some(call(dtype, (*e).stream, (*e).captured))
             }
             P2P_API => {
                 let e = body.cast::<P2pApi>();
-                Some(call((*e).dtype, (*e).stream, (*e).captured))
+                Some(call(TypeByte::default(), (*e).stream, (*e).captured))
             }
             COLL => {
                 let e = body.cast::<Coll>();

@@ -102,15 +102,15 @@ impl Flight {
         Handle::new(Tag::Overflow, self.cell, 0, self.launch.0)
     }
 
-    /// Takes an op that was admitted, and gives the handle that its channels will name.
+    /// Begins an op that was admitted, and gives the handle that its channels will name.
     #[inline(always)]
-    pub fn add(&mut self, op: ActiveOp, expected: Expected) -> Handle {
+    pub fn add(&mut self, expected: Expected, begin: impl FnOnce() -> ActiveOp) -> Handle {
         let handle = Handle::new(Tag::Op, self.cell, 0, self.entries.next_serial());
         let entry = self.entries.push();
         (entry.launch, entry.kernel) = (self.launch.0, Kernel::new(expected));
         (entry.quiet, entry.marked) = (false, false);
-        // The place is empty, and not asking saves a call.
-        std::mem::forget(entry.op.replace(op));
+        // The place is empty. With nothing to drop, the op's handle is built where it will stay.
+        std::mem::forget(entry.op.replace(begin()));
         if expected == Expected::Nothing {
             self.trim();
         }

@@ -83,15 +83,20 @@ impl Handle {
 pub(crate) struct Call {
     /// The number of the application's group; 0 outside one.
     pub group: u64,
+    /// Only where NCCL replaces it with bytes.
     pub dtype: TypeByte,
-    /// One more than the stream's index in its communicator's cell; 0 if unknown.
+    /// The stream's index in its communicator's cell; out of range if unknown.
     pub stream: u8,
     pub captured: bool,
 }
 
 impl Call {
+    /// The usual call needs no handle, which spares NCCL its stop.
     #[inline(always)]
     pub fn pack(self) -> Handle {
+        if self == Self::default() {
+            return Handle::NULL;
+        }
         let flags = usize::from(self.captured) << 8 | usize::from(self.stream);
         Handle::new(Tag::Call, flags, self.dtype.0, self.group)
     }

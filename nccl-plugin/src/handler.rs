@@ -55,19 +55,24 @@ impl Tenant {
 
 impl Cell {
     #[inline(always)]
-    fn stream_number(&self, stream: u64) -> u8 {
+    fn stream_index(&self, stream: u64) -> u8 {
         let stored = stream.wrapping_add(1);
+        if self.streams[0].load(Relaxed) == stored { 0 } else { self.find_stream(stored) }
+    }
+
+    #[inline(never)]
+    fn find_stream(&self, stored: u64) -> u8 {
         let holds = |place: &AtomicU64| match place.load(Relaxed) {
             0 => place.compare_exchange(0, stored, Relaxed, Relaxed).is_ok(),
             known => known == stored,
         };
-        self.streams.iter().position(holds).map_or(0, |index| index as u8 + 1)
+        self.streams.iter().position(holds).map_or(u8::MAX, |index| index as u8)
     }
 
     #[inline(always)]
     fn origin(&self, call: Handle) -> Origin {
         let call = Call::unpack(call);
-        let place = self.streams.get(usize::from(call.stream).wrapping_sub(1));
+        let place = self.streams.get(usize::from(call.stream));
         Origin { call, stream: place.and_then(|place| place.load(Relaxed).checked_sub(1)) }
     }
 }
@@ -135,7 +140,7 @@ pub(crate) fn start(context: Handle, event: Event<'_>) -> Option<Handle> {
         Event::Call { group, dtype, stream, captured } => {
             // A graph is replayed outside the group, and on any stream.
             let group = if group.is(Tag::UserGroup) && !captured { group.number() } else { 0 };
-            let stream = if captured { 0 } else { cell.stream_number(stream) };
+            let stream = if captured { u8::MAX } else { cell.stream_index(stream) };
             Some(Call { group, dtype, stream, captured }.pack())
         }
         // Without this handle, or the call's, NCCL would give all replays of a graph one number.
