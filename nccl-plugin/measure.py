@@ -43,7 +43,9 @@ class Bench:
         """Runs one process into an empty folder, and gives the values that it printed."""
         shutil.rmtree(self.out, ignore_errors=True)
         env = {f"COLLSCOPE_{k.upper()}": str(v) for k, v in {**settings, "dir": self.out}.items()}
-        printed = subprocess.check_output([self.host, *arguments.split(), plugin], env=env, text=True)
+        printed = subprocess.check_output(
+            [self.host, *arguments.split(), plugin], env=env, text=True
+        )
         return dict(word.split("=", 1) for word in printed.split() if "=" in word)
 
     def report(self) -> Any:
@@ -74,7 +76,10 @@ def cost(bench: Bench, rounds: int) -> None:
 
     for name in cases:
         lap, mean = median(name, "best_lap_ns"), median(name, "ns_per_op")
-        ratios = lap / median("null plugin", "best_lap_ns"), mean / median("null plugin", "ns_per_op")
+        ratios = (
+            lap / median("null plugin", "best_lap_ns"),
+            mean / median("null plugin", "ns_per_op"),
+        )
         figure = f"best lap {lap:.0f} ns ({ratios[0]:.2f}x), mean {mean:.0f} ns ({ratios[1]:.2f}x)"
         if name == "weight 100":
             bench.show(f"cost per op, {name}", figure, "at most 2.5x", max(ratios) <= 2.5)
@@ -112,11 +117,15 @@ def finalize(bench: Bench, rounds: int) -> None:
     for mode in ("mapped", "snapshot"):
         runs = (bench.run("-s 99999", record_mode=mode) for _ in range(rounds))
         slowest = max(float(run["finalize_ms"]) for run in runs)
-        bench.show(f"slowest finalize, {mode}", f"{slowest:.1f} ms", "within 100 ms", slowest <= 100)
+        bench.show(
+            f"slowest finalize, {mode}", f"{slowest:.1f} ms", "within 100 ms", slowest <= 100
+        )
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--rounds", type=int, default=11, help="runs of each case (default 11)")
     rounds = parser.parse_args().rounds
     if rounds < 1:
