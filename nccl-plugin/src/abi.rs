@@ -129,7 +129,9 @@ unsafe extern "C" fn start_event<const VERSION: u8>(
         macro_rules! dispatch {
             ($($kind:ident => $start:ident,)+) => {$(
                 if kind & descriptor::$kind != 0 {
-                    $start::<VERSION, { descriptor::$kind }>(context, handle, descriptor);
+                    if kind == descriptor::$kind {
+                        $start::<VERSION, { descriptor::$kind }>(context, handle, descriptor);
+                    }
                     return SUCCESS;
                 }
             )+};

@@ -6,7 +6,7 @@ use crate::batch;
 use crate::descriptor::{Task, Text};
 use crate::flight::Flight;
 use crate::handle::{Call, Handle, Tag};
-use crate::kernel::Expected;
+use crate::kernel::{CHANNELS, Expected};
 use crate::names::{Algos, TypeByte};
 use crate::process;
 use crate::sequence::Sequence;
@@ -120,8 +120,8 @@ impl Comm {
             op = op.algo(label);
         }
         let expected = match task.channels {
-            0 => Expected::Unknown,
-            channels => Expected::Exactly(channels),
+            channels @ 1..=CHANNELS => Expected::Exactly(channels),
+            _ => Expected::Unknown,
         };
         self.last = (task.launch, self.issue(op, origin, Handle::NULL, task.launch, expected));
         self.last.1
@@ -140,8 +140,8 @@ impl Comm {
         // NCCL reports only the channels that carry data to another rank.
         let expected = match task.channels {
             _ if task.count == 0 || peer == self.rank => Expected::Nothing,
-            0 => Expected::Unknown,
-            channels => Expected::AtMost(channels),
+            channels @ 1..=CHANNELS => Expected::AtMost(channels),
+            _ => Expected::Unknown,
         };
         self.issue(op, origin, task.launch, task.launch, expected)
     }

@@ -145,7 +145,7 @@ impl<'a> Text<'a> {
     }
 }
 
-/// The event's type, which is one bit; 0 if it has none.
+/// The event's type; 0 if there is no descriptor.
 ///
 /// # Safety
 /// `raw` is null, or a descriptor of this version.
@@ -155,8 +155,7 @@ pub(crate) unsafe fn kind<const VERSION: u8>(raw: *const Descriptor) -> u64 {
         return 0;
     }
     // SAFETY: every descriptor begins with its type.
-    let kind = unsafe { if VERSION == 4 { raw.cast::<u8>().read().into() } else { (*raw).kind } };
-    if kind & kind.wrapping_sub(1) == 0 { kind } else { 0 }
+    unsafe { if VERSION == 4 { raw.cast::<u8>().read().into() } else { (*raw).kind } }
 }
 
 /// # Safety

@@ -139,7 +139,7 @@ impl Flight {
         let entry = self.entries.get(op.number())?;
         entry.kernel.start(id, gpu_ns);
         entry.quiet = false;
-        Some(Handle::new(Tag::Channel, self.cell, id, op.number()))
+        Some(op.channel(id))
     }
 
     #[inline(always)]
@@ -158,10 +158,15 @@ impl Flight {
         entry.offset = self.clock.offset(entry.kernel.last_ns(), || self.profiler.now_ns());
         if entry.kernel.is_done() {
             entry.finish();
-            self.trim();
+            // It is nearly always the oldest.
+            if self.entries.is_oldest(serial) {
+                self.entries.pop();
+                self.trim();
+            }
         }
     }
 
+    /// Removes the ended ops from the front.
     #[inline(always)]
     fn trim(&mut self) {
         while let Some(oldest) = self.entries.nth(0) {

@@ -51,6 +51,13 @@ impl Handle {
         Self((tag as u64) << 60 | cell << 48 | u64::from(detail) << 40 | number & NUMBER_MASK)
     }
 
+    /// The handle of one of this op's channels.
+    #[inline(always)]
+    pub fn channel(self, id: u8) -> Self {
+        const RETAG: u64 = (Tag::Op as u64 ^ Tag::Channel as u64) << 60;
+        Self(self.0 ^ RETAG | u64::from(id) << 40)
+    }
+
     #[inline(always)]
     pub fn bits(self) -> u64 {
         self.0

@@ -54,6 +54,20 @@ impl Tenant {
 }
 
 impl Cell {
+    /// Does brief work under the lock. Waiting is apart, so that the usual case makes no call.
+    #[inline(always)]
+    fn with<T>(&self, work: impl FnOnce(&mut Tenant) -> T) -> T {
+        #[cold]
+        #[inline(never)]
+        fn after_waiting<T>(cell: &Cell, work: impl FnOnce(&mut Tenant) -> T) -> T {
+            work(&mut cell.tenant.lock())
+        }
+        match self.tenant.try_lock() {
+            Some(mut tenant) => work(&mut tenant),
+            None => after_waiting(self, work),
+        }
+    }
+
     #[inline(always)]
     fn stream_index(&self, stream: u64) -> u8 {
         let stored = stream.wrapping_add(1);
@@ -158,9 +172,10 @@ pub(crate) fn start(context: Handle, event: Event<'_>) -> Option<Handle> {
             let origin = cell.origin(task.call);
             cell.tenant.lock().comm(context)?.transfer(&task, origin, peer)
         }
-        Event::Channel { op, id, gpu_ns } => {
-            TABLE[op.cell()].tenant.lock().comm.as_mut()?.flight.channel_started(op, id, gpu_ns)
-        }
+        Event::Channel { op, id, gpu_ns } => TABLE[op.cell()].with(
+            #[inline(always)]
+            move |tenant| tenant.comm.as_mut()?.flight.channel_started(op, id, gpu_ns),
+        ),
     }
 }
 
@@ -182,8 +197,13 @@ pub(crate) fn stop(handle: Handle) {
 #[inline(always)]
 pub(crate) fn channel_ended(handle: Handle, gpu_ns: Option<u64>) {
     let cell = &TABLE[handle.cell()];
-    if let Some(comm) = &mut cell.tenant.lock().comm {
-        cell.ended.store(handle.bits(), Relaxed);
-        comm.flight.channel_ended(handle, gpu_ns);
-    }
+    cell.ended.store(handle.bits(), Relaxed);
+    cell.with(
+        #[inline(always)]
+        move |tenant| {
+            if let Some(comm) = &mut tenant.comm {
+                comm.flight.channel_ended(handle, gpu_ns);
+            }
+        },
+    );
 }

@@ -15,13 +15,13 @@ pub(crate) enum Expected {
 }
 
 /// NCCL has at most this many channels, so each is a bit. An op's need not start at 0.
-const CHANNELS: u8 = 64;
+pub(crate) const CHANNELS: u8 = 64;
 
 #[derive(Default)]
 pub(crate) struct Kernel {
     pub expected: Expected,
-    /// How many of the announced channels have yet to end. Never 0 if there is no such number.
-    left: u32,
+    /// How many of the announced channels have yet to end. Above 0 for good if there is no such number.
+    left: i32,
     seen: u64,
     running: u64,
     /// The earliest start and the latest end, on the GPU's clock. A missing time sets the start to 0.
@@ -32,10 +32,9 @@ pub(crate) struct Kernel {
 impl Kernel {
     #[inline(always)]
     pub fn new(expected: Expected) -> Self {
-        let (expected, left) = match expected {
-            Expected::Exactly(all) | Expected::AtMost(all) if all <= CHANNELS => (expected, all),
-            Expected::Nothing => (expected, u8::MAX),
-            _ => (Expected::Unknown, u8::MAX),
+        let left = match expected {
+            Expected::Exactly(all) | Expected::AtMost(all) => all,
+            Expected::Unknown | Expected::Nothing => u8::MAX,
         };
         Self { expected, left: left.into(), seen: 0, running: 0, first_ns: u64::MAX, last_ns: 0 }
     }
@@ -59,7 +58,7 @@ impl Kernel {
             return false;
         }
         self.running &= !bit;
-        self.left = self.left.saturating_sub(1);
+        self.left -= 1;
         match gpu_ns {
             None | Some(0) => self.first_ns = 0,
             Some(ns) => self.last_ns = self.last_ns.max(ns),
@@ -86,7 +85,7 @@ impl Kernel {
     /// Whether all the channels that NCCL announced have ended.
     #[inline(always)]
     pub fn is_done(&self) -> bool {
-        self.left == 0 && !self.is_running()
+        self.left <= 0 && !self.is_running()
     }
 
     /// Whether the channels that have ended may be all there are.

@@ -63,7 +63,13 @@ impl<T: Default> Queue<T> {
     /// The item that has this many before it.
     #[inline(always)]
     pub fn nth(&mut self, index: usize) -> Option<&mut T> {
-        self.get(self.first_serial + index as u64)
+        let place = self.place(self.first_serial + index as u64);
+        if index < self.len { self.places.get_mut(place) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn is_oldest(&self, serial: u64) -> bool {
+        serial == self.first_serial & NUMBER_MASK
     }
 
     /// Removes the oldest item of a queue that is not empty.
