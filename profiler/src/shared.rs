@@ -117,7 +117,8 @@ impl Shared {
         if is_first || state.given_global_rank().is_some() {
             self.files.add_rank(state.global_rank());
         }
-        self.files.hasten_snapshot();
+        // A rank that dies before any snapshot shows its place could not be matched to its peers.
+        if is_first { self.files.publish_snapshot() } else { self.files.hasten_snapshot() }
     }
 
     pub fn comms(&self) -> Vec<Arc<CommState>> {

@@ -58,6 +58,15 @@ fn a_killed_or_stopped_rank_shows_the_op_in_flight() {
 }
 
 #[test]
+fn a_rank_killed_at_once_has_its_place_in_its_snapshot() {
+    let dir = folder();
+    Child::start("idle", dir.path(), &[("COLLSCOPE_RECORD_MODE", "snapshot"), ("PLACE", "3")])
+        .kill();
+    let rank = only_rank(dir.path());
+    assert_eq!((rank.rank, rank.members.len(), rank.liveness), (3, 1, Liveness::Silent));
+}
+
+#[test]
 fn a_reader_on_another_host_goes_by_the_heartbeat() {
     use std::os::unix::fs::FileExt;
     let dir = folder();
