@@ -174,7 +174,7 @@ impl Comm {
             return Some(self.flight.add(
                 expected,
                 #[inline(always)]
-                || self.recorder.begin(op),
+                || self.recorder.begin_exclusive(op),
             ));
         }
         // Passing on a copy lets the usual case keep `op` out of memory.

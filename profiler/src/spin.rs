@@ -30,6 +30,13 @@ impl<T> SpinLock<T> {
         Guard(self)
     }
 
+    /// # Safety
+    /// No other thread uses it until the guard is dropped.
+    #[inline]
+    pub unsafe fn unlocked(&self) -> Guard<'_, T> {
+        Guard(self)
+    }
+
     pub fn lock_within(&self, patience: std::time::Duration) -> Option<Guard<'_, T>> {
         let start = std::time::Instant::now();
         while self.locked.swap(true, Acquire) {

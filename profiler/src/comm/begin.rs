@@ -12,6 +12,7 @@ use collscope_trace::layout::{Cursor, OpArgs, OpSlot, RowBlock, Wire, row_index}
 use super::CommState;
 use crate::label::site_number;
 use crate::op::{Flags, Live, Site};
+use crate::spin::Guard;
 use crate::store::call_log::Place;
 use crate::store::totals;
 use crate::{ActiveOp, Group, Hooks, Op, OpInfo, OpKind};
@@ -39,15 +40,16 @@ type Sizes<'a> = Option<(&'a [usize], &'a [usize])>;
 impl CommState {
     /// Inlined, so that whatever a call site leaves out of its op costs nothing.
     #[inline(always)]
-    pub fn begin(
-        &self,
+    pub fn begin<'a>(
+        &'a self,
+        take_turn: impl FnOnce() -> Guard<'a, Turn>,
         op: &Op<'_>,
         group: Option<&Group>,
         caller: &'static Location<'static>,
     ) -> ActiveOp {
         let view = &self.view;
         let begin = op.issued_at.map_or_else(|| self.clock.ticks(), |ns| self.clock.ticks_in(ns));
-        let mut turn = self.turn.lock();
+        let mut turn = take_turn();
         let site = match op.site {
             Site::Caller => site_number(caller),
             Site::At(location) => site_number(location),

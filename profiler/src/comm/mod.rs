@@ -9,7 +9,8 @@ mod trouble;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
 use std::time::Duration;
 
 use collscope_trace::layout::calls::Entry;
@@ -70,6 +71,20 @@ impl Communicator {
         self.begin_in(None, &op, Location::caller())
     }
 
+    /// The same as [`begin`](Self::begin), but it takes no lock while this handle has no clone.
+    /// For a library that already issues a communicator's ops under a lock of its own.
+    #[inline(always)]
+    #[track_caller]
+    pub fn begin_exclusive(&mut self, op: Op<'_>) -> ActiveOp {
+        let Some(state) = self.state() else { return ActiveOp(None) };
+        let alone = Arc::strong_count(&self.life) == 1;
+        // Acquires what was begun through a clone that has since been dropped.
+        fence(Acquire);
+        // SAFETY: ops begin only through a handle, and this is the only one.
+        let take_turn = || if alone { unsafe { state.turn.unlocked() } } else { state.turn.lock() };
+        state.begin(take_turn, &op, None, Location::caller())
+    }
+
     #[inline(always)]
     pub(crate) fn begin_in(
         &self,
@@ -78,7 +93,7 @@ impl Communicator {
         caller: &'static Location<'static>,
     ) -> ActiveOp {
         match self.state() {
-            Some(state) => state.begin(op, group, caller),
+            Some(state) => state.begin(|| state.turn.lock(), op, group, caller),
             None => ActiveOp(None),
         }
     }

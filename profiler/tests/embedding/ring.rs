@@ -138,3 +138,23 @@ fn an_impossible_rank_is_an_error_in_the_log_and_nothing_more() {
     assert_eq!(comm.begin(allreduce()).finish(), WorkResult::Success);
     assert!(wait_for_log("odd communicator 0x5").ends_with("cannot have rank 4 of 4"));
 }
+
+#[test]
+fn exclusive_begins_lose_no_op_alone_or_beside_clones() {
+    let dir = folder();
+    let mut comm = comm(&in_dir(dir.path(), &[]));
+    let run = |comm: &mut collscope_profiler::Communicator| {
+        (0..20_000).for_each(|_| _ = comm.begin_exclusive(allreduce()).finish());
+    };
+    run(&mut comm);
+    std::thread::scope(|scope| {
+        let mut clone = comm.clone();
+        scope.spawn(move || run(&mut clone));
+        run(&mut comm);
+    });
+    let (line, _) = (line!(), comm.begin_exclusive(allreduce()).finish());
+    let job = load(dir.path());
+    let last = job.ranks()[0].ops.last().unwrap();
+    assert_eq!((last.seq, last.call.stack.as_ref().unwrap()[0].line), (60_000, line));
+    assert_eq!(comm.profiler().snapshot().stats()[0].ops(), 60_001);
+}
