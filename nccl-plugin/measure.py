@@ -59,7 +59,8 @@ class Bench:
 
 
 def cost(bench: Bench, rounds: int) -> None:
-    """The plugins take turns, so that a noisy moment hits them all. Figures are medians."""
+    """The plugins take turns, so that a noisy moment hits them all. Figures are medians,
+    and a ratio is to the null plugin in the same round."""
     cases: dict[str, tuple[Path, dict[str, object]]] = {
         "null plugin": (bench.null, {}),
         "weight 100": (PLUGIN, {"sampling_weight": 100}),
@@ -74,12 +75,13 @@ def cost(bench: Bench, rounds: int) -> None:
     def median(name: str, key: str) -> float:
         return statistics.median(float(run[key]) for run in runs[name])
 
+    def ratio(name: str, key: str) -> float:
+        pairs = zip(runs[name], runs["null plugin"], strict=True)
+        return statistics.median(float(run[key]) / float(null[key]) for run, null in pairs)
+
     for name in cases:
         lap, mean = median(name, "best_lap_ns"), median(name, "ns_per_op")
-        ratios = (
-            lap / median("null plugin", "best_lap_ns"),
-            mean / median("null plugin", "ns_per_op"),
-        )
+        ratios = (ratio(name, "best_lap_ns"), ratio(name, "ns_per_op"))
         figure = f"best lap {lap:.0f} ns ({ratios[0]:.2f}x), mean {mean:.0f} ns ({ratios[1]:.2f}x)"
         if name == "weight 100":
             bench.show(f"cost per op, {name}", figure, "at most 2.5x", max(ratios) <= 2.5)
@@ -126,7 +128,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=11, help="runs of each case (default 11)")
+    parser.add_argument("--rounds", type=int, default=51, help="runs of each case (default 51)")
     rounds = parser.parse_args().rounds
     if rounds < 1:
         parser.error("--rounds must be at least 1")

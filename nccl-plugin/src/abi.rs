@@ -191,7 +191,7 @@ unsafe extern "C" fn record_event_state(handle: Handle, state: c_int, args: *con
     if state == KERNEL_CH_STOP && handle.is(Tag::Channel) && !args.is_null() {
         // SAFETY: with this state the arguments are the GPU's time.
         let gpu_ns = unsafe { args.read() };
-        guarded(|| handler::channel_ended(handle, Some(gpu_ns)));
+        guarded(|| handler::channel_ended(handle, gpu_ns));
     }
     SUCCESS
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The host's clock is read at most once in this much of the GPU's time.
-const OBSERVE_EVERY_NS: u64 = 2_000_000;
+const OBSERVE_EVERY_NS: u64 = 10_000_000;
 /// An offset that is too large is certainly wrong, and shrinks by one part in this many.
 const FALL: u64 = 500;
 /// One that seems too small is mostly the host's delay. It grows just fast enough for any drift.

@@ -15,7 +15,7 @@ use collscope_profiler::{ActiveOp, Profiler, Timer, Timing};
 
 use crate::clock::{GpuClock, Offset};
 use crate::handle::{Handle, Tag};
-use crate::kernel::{Expected, Kernel};
+use crate::kernel::{Channels, Expected, Kernel};
 use crate::queue::Queue;
 
 /// The bounds on the ops in flight, which otherwise follow `buffer_size`. CUDA queues about 1,024
@@ -128,32 +128,24 @@ impl Flight {
         !self.entries.is_full()
     }
 
-    #[inline(always)]
-    pub fn channel_started(&mut self, op: Handle, id: u8, gpu_ns: u64) -> Option<Handle> {
-        if !op.is(Tag::Op) {
-            if op.is(Tag::Overflow) && op.number() <= self.launch.0 {
-                self.reached = self.reached.max(op.number());
-            }
-            return None;
-        }
-        let entry = self.entries.get(op.number())?;
-        entry.kernel.start(id, gpu_ns);
-        entry.quiet = false;
-        Some(op.channel(id))
-    }
-
-    #[inline(always)]
-    pub fn channel_ended(&mut self, channel: Handle, gpu_ns: Option<u64>) {
-        let Some(entry) = self.entries.get(channel.number()) else { return };
-        if entry.kernel.end(channel.detail(), gpu_ns) && !entry.kernel.is_running() {
-            self.fell_quiet(channel.number());
+    /// A channel has started of an op that was not admitted.
+    pub fn overflow_started(&mut self, op: Handle) {
+        if op.number() <= self.launch.0 {
+            self.reached = self.reached.max(op.number());
         }
     }
 
-    /// The channels that have started have all ended.
-    #[inline(never)]
-    fn fell_quiet(&mut self, serial: u64) {
+    /// Takes news of the channels of the op with this serial number.
+    #[inline(always)]
+    pub fn learn(&mut self, serial: u64, news: Channels) {
         let Some(entry) = self.entries.get(serial) else { return };
+        if !entry.kernel.learn(news) {
+            return;
+        }
+        entry.quiet = false;
+        if entry.kernel.is_running() {
+            return;
+        }
         self.reached = self.reached.max(entry.launch);
         entry.offset = self.clock.offset(entry.kernel.last_ns(), || self.profiler.now_ns());
         if entry.kernel.is_done() {

@@ -15,6 +15,8 @@ pub(crate) const CELLS: usize = 1 << 12;
 /// Numbers count up and wrap to this mask.
 pub(crate) const NUMBER_MASK: u64 = (1 << 40) - 1;
 
+const OP_TO_CHANNEL: u64 = (Tag::Op as u64 ^ Tag::Channel as u64) << 60;
+
 /// An opaque pointer, to NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -54,8 +56,18 @@ impl Handle {
     /// The handle of one of this op's channels.
     #[inline(always)]
     pub fn channel(self, id: u8) -> Self {
-        const RETAG: u64 = (Tag::Op as u64 ^ Tag::Channel as u64) << 60;
-        Self(self.0 ^ RETAG | u64::from(id) << 40)
+        Self(self.0 ^ OP_TO_CHANNEL | u64::from(id) << 40)
+    }
+
+    /// The handle of this channel's op.
+    #[inline(always)]
+    pub fn op(self) -> Self {
+        Self((self.0 ^ OP_TO_CHANNEL) & !(0xff << 40))
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
     }
 
     #[inline(always)]

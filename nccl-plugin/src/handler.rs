@@ -8,7 +8,10 @@ use std::time::Duration;
 use crate::abi::guarded;
 use crate::comm::{Comm, Identity, Origin};
 use crate::descriptor::Event;
+use crate::draft::{Draft, End};
+use crate::flight::Flight;
 use crate::handle::{CELLS, Call, Handle, Tag};
+use crate::kernel::Channels;
 use crate::lock::Lock;
 use crate::setup::Session;
 use crate::{batch, names};
@@ -23,10 +26,17 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(20);
 struct Cell {
     tenant: Lock<Tenant>,
     launches: AtomicU64,
-    /// The channel that ended last. Its stop follows at once, and so needs no lock.
-    ended: AtomicU64,
     /// One more than each stream's address; 0 is free.
     streams: [AtomicU64; STREAMS],
+    proxy: Proxy,
+}
+
+/// What the proxy thread writes, on a cache line that the launching thread leaves alone.
+#[repr(align(64))]
+struct Proxy {
+    draft: Draft,
+    /// The channel that ended last. Its stop follows at once, and so needs no lock.
+    ended: AtomicU64,
 }
 
 struct Tenant {
@@ -41,8 +51,8 @@ static TABLE: [Cell; CELLS] = [const {
     Cell {
         tenant: Lock::new(Tenant { generation: 0, next_serial: 0, comm: None }),
         launches: AtomicU64::new(0),
-        ended: AtomicU64::new(0),
         streams: [const { AtomicU64::new(0) }; STREAMS],
+        proxy: Proxy { draft: Draft::new(), ended: AtomicU64::new(0) },
     }
 }; CELLS];
 
@@ -54,18 +64,27 @@ impl Tenant {
 }
 
 impl Cell {
-    /// Does brief work under the lock. Waiting is apart, so that the usual case makes no call.
+    /// The communicator's ops, brought up to date with the draft.
     #[inline(always)]
-    fn with<T>(&self, work: impl FnOnce(&mut Tenant) -> T) -> T {
-        #[cold]
-        #[inline(never)]
-        fn after_waiting<T>(cell: &Cell, work: impl FnOnce(&mut Tenant) -> T) -> T {
-            work(&mut cell.tenant.lock())
+    fn flight<'a>(&self, comm: &'a mut Comm) -> &'a mut Flight {
+        if let Some((op, channels)) = self.proxy.draft.read() {
+            comm.flight.learn(op.number(), channels);
         }
-        match self.tenant.try_lock() {
-            Some(mut tenant) => work(&mut tenant),
-            None => after_waiting(self, work),
+        &mut comm.flight
+    }
+
+    /// Takes the lock, for an event that the draft has no place for.
+    fn with_flight<T>(&self, work: impl FnOnce(&mut Flight) -> T) -> Option<T> {
+        Some(work(self.flight(self.tenant.lock().comm.as_mut()?)))
+    }
+
+    #[inline(never)]
+    fn hand_over_draft(&self) {
+        let mut tenant = self.tenant.lock();
+        if let Some(comm) = &mut tenant.comm {
+            self.flight(comm);
         }
+        self.proxy.draft.clear();
     }
 
     #[inline(always)]
@@ -108,7 +127,7 @@ pub(crate) fn open(session: &Session, identity: &Identity<'_>) -> Option<Handle>
     cell.streams.iter().for_each(|place| place.store(0, Relaxed));
     let tick = move || {
         // The watchdog must not wait for NCCL's threads; the next tick will do as well.
-        guarded(|| cell.tenant.try_lock()?.comm(context).map(|comm| comm.flight.tick()));
+        guarded(|| cell.tenant.try_lock()?.comm(context).map(|comm| cell.flight(comm).tick()));
     };
     let comm = Comm::new(session, identity, context.cell(), first_serial, tick);
     cell.tenant.lock().comm = Some(Box::new(comm));
@@ -117,8 +136,10 @@ pub(crate) fn open(session: &Session, identity: &Identity<'_>) -> Option<Handle>
 
 /// Ends a communicator and flushes the record.
 pub(crate) fn close(context: Handle) -> Option<()> {
-    let mut tenant = context.is(Tag::Context).then(|| TABLE[context.cell()].tenant.lock())?;
-    tenant.next_serial = tenant.comm(context)?.flight.next_serial();
+    let cell = &TABLE[context.cell()];
+    let mut tenant = context.is(Tag::Context).then(|| cell.tenant.lock())?;
+    tenant.next_serial = cell.flight(tenant.comm(context)?).next_serial();
+    cell.proxy.draft.release();
     tenant.generation += 1;
     let comm = tenant.comm.take()?;
     drop(tenant);
@@ -138,7 +159,7 @@ pub(crate) fn before_exit() {
             && let Some(mut tenant) = cell.tenant.try_lock().or_else(once_more)
             && let Some(comm) = &mut tenant.comm
         {
-            comm.flight.settle();
+            cell.flight(comm).settle();
         }
     }
 }
@@ -172,38 +193,63 @@ pub(crate) fn start(context: Handle, event: Event<'_>) -> Option<Handle> {
             let origin = cell.origin(task.call);
             cell.tenant.lock().comm(context)?.transfer(&task, origin, peer)
         }
-        Event::Channel { op, id, gpu_ns } => TABLE[op.cell()].with(
-            #[inline(always)]
-            move |tenant| tenant.comm.as_mut()?.flight.channel_started(op, id, gpu_ns),
-        ),
+        Event::Channel { op, id, gpu_ns } => channel_started(op, id, gpu_ns),
     }
+}
+
+#[inline(always)]
+fn channel_started(op: Handle, id: u8, gpu_ns: u64) -> Option<Handle> {
+    let cell = &TABLE[op.cell()];
+    if op.is(Tag::Op) && cell.proxy.draft.start(op, id, gpu_ns) {
+        return Some(op.channel(id));
+    }
+    channel_started_under_lock(cell, op, id, gpu_ns)
+}
+
+#[inline(never)]
+fn channel_started_under_lock(cell: &Cell, op: Handle, id: u8, gpu_ns: u64) -> Option<Handle> {
+    if op.is(Tag::Overflow) {
+        cell.with_flight(|flight| flight.overflow_started(op));
+    }
+    op.is(Tag::Op).then_some(())?;
+    cell.with_flight(|flight| {
+        cell.proxy.draft.claim();
+        if !cell.proxy.draft.start(op, id, gpu_ns) {
+            flight.learn(op.number(), Channels::start(id, gpu_ns));
+        }
+        op.channel(id)
+    })
 }
 
 /// Most stops say nothing new. An op's own only means that it is enqueued.
 #[inline(always)]
 pub(crate) fn awaits_stop(handle: Handle) -> bool {
     if handle.is(Tag::Channel) {
-        TABLE[handle.cell()].ended.load(Relaxed) != handle.bits()
+        TABLE[handle.cell()].proxy.ended.load(Relaxed) != handle.bits()
     } else {
         batch::may_be_open(handle)
     }
 }
 
 pub(crate) fn stop(handle: Handle) {
-    if handle.is(Tag::Channel) { channel_ended(handle, None) } else { batch::end(handle) }
+    if handle.is(Tag::Channel) { channel_ended(handle, 0) } else { batch::end(handle) }
 }
 
-/// NCCL says so twice: first with the GPU's time, then with a stop.
+/// NCCL says so twice: first with the GPU's time, then with a stop, for which the time is 0.
 #[inline(always)]
-pub(crate) fn channel_ended(handle: Handle, gpu_ns: Option<u64>) {
-    let cell = &TABLE[handle.cell()];
-    cell.ended.store(handle.bits(), Relaxed);
-    cell.with(
-        #[inline(always)]
-        move |tenant| {
-            if let Some(comm) = &mut tenant.comm {
-                comm.flight.channel_ended(handle, gpu_ns);
-            }
-        },
-    );
+pub(crate) fn channel_ended(channel: Handle, gpu_ns: u64) {
+    let cell = &TABLE[channel.cell()];
+    cell.proxy.ended.store(channel.bits(), Relaxed);
+    match if gpu_ns == 0 { End::Declined } else { cell.proxy.draft.end(channel, gpu_ns) } {
+        End::Noted => {}
+        End::Last => cell.hand_over_draft(),
+        End::Declined => channel_ended_under_lock(cell, channel, gpu_ns),
+    }
+}
+
+#[inline(never)]
+fn channel_ended_under_lock(cell: &Cell, channel: Handle, gpu_ns: u64) {
+    cell.with_flight(|flight| {
+        flight.learn(channel.number(), Channels::end(channel.detail(), gpu_ns))
+    });
 }

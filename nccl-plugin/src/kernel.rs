@@ -17,89 +17,100 @@ pub(crate) enum Expected {
 /// NCCL has at most this many channels, so each is a bit. An op's need not start at 0.
 pub(crate) const CHANNELS: u8 = 64;
 
+#[inline(always)]
+pub(crate) fn channel_bit(id: u8) -> u64 {
+    1 << (id % CHANNELS)
+}
+
+/// The channels that have started and those of them that have ended, a bit each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Channels {
+    pub seen: u64,
+    pub ended: u64,
+    /// The earliest start and the latest end, on the GPU's clock. A missing time sets the start to 0.
+    pub first_ns: u64,
+    pub last_ns: u64,
+}
+
+impl Channels {
+    pub fn start(id: u8, gpu_ns: u64) -> Self {
+        Self { seen: channel_bit(id), first_ns: gpu_ns, ..Self::default() }
+    }
+
+    /// The time is 0 if NCCL gave none.
+    pub fn end(id: u8, gpu_ns: u64) -> Self {
+        Self { ended: channel_bit(id), last_ns: gpu_ns, ..Self::default() }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Kernel {
     pub expected: Expected,
-    /// How many of the announced channels have yet to end. Above 0 for good if there is no such number.
-    left: i32,
-    seen: u64,
-    running: u64,
-    /// The earliest start and the latest end, on the GPU's clock. A missing time sets the start to 0.
-    first_ns: u64,
-    last_ns: u64,
+    heard: Channels,
 }
 
 impl Kernel {
     #[inline(always)]
     pub fn new(expected: Expected) -> Self {
-        let left = match expected {
-            Expected::Exactly(all) | Expected::AtMost(all) => all,
-            Expected::Unknown | Expected::Nothing => u8::MAX,
-        };
-        Self { expected, left: left.into(), seen: 0, running: 0, first_ns: u64::MAX, last_ns: 0 }
+        Self { expected, heard: Channels { first_ns: u64::MAX, ..Channels::default() } }
     }
 
-    /// Ignored if the channel has started before.
+    /// False if it knew of them all. The first word on a channel's start, or its end, stands.
     #[inline(always)]
-    pub fn start(&mut self, id: u8, gpu_ns: u64) {
-        let bit = 1 << (id % CHANNELS);
-        if self.seen & bit == 0 {
-            self.seen |= bit;
-            self.running |= bit;
-            self.first_ns = self.first_ns.min(gpu_ns);
+    pub fn learn(&mut self, news: Channels) -> bool {
+        let heard = &mut self.heard;
+        let started = news.seen & !heard.seen;
+        if started != 0 {
+            heard.seen |= started;
+            heard.first_ns = heard.first_ns.min(news.first_ns);
         }
-    }
-
-    /// False if the channel was not running.
-    #[inline(always)]
-    pub fn end(&mut self, id: u8, gpu_ns: Option<u64>) -> bool {
-        let bit = 1 << (id % CHANNELS);
-        if self.running & bit == 0 {
-            return false;
+        let ended = news.ended & heard.seen & !heard.ended;
+        if ended != 0 {
+            heard.ended |= ended;
+            heard.last_ns = heard.last_ns.max(news.last_ns);
+            if news.last_ns == 0 {
+                heard.first_ns = 0;
+            }
         }
-        self.running &= !bit;
-        self.left -= 1;
-        match gpu_ns {
-            None | Some(0) => self.first_ns = 0,
-            Some(ns) => self.last_ns = self.last_ns.max(ns),
-        }
-        true
+        started | ended != 0
     }
 
     /// When it started, if it has and that is known.
     pub fn first_ns(&self) -> Option<u64> {
-        Some(self.first_ns).filter(|&ns| self.seen != 0 && ns != 0)
+        Some(self.heard.first_ns).filter(|&ns| self.heard.seen != 0 && ns != 0)
     }
 
     /// The latest end so far, or 0.
     #[inline(always)]
     pub fn last_ns(&self) -> u64 {
-        self.last_ns
+        self.heard.last_ns
     }
 
     #[inline(always)]
     pub fn is_running(&self) -> bool {
-        self.running != 0
+        self.heard.seen != self.heard.ended
     }
 
     /// Whether all the channels that NCCL announced have ended.
     #[inline(always)]
     pub fn is_done(&self) -> bool {
-        self.left <= 0 && !self.is_running()
+        let (Expected::Exactly(all) | Expected::AtMost(all)) = self.expected else { return false };
+        !self.is_running() && self.heard.ended.count_ones() >= all.into()
     }
 
     /// Whether the channels that have ended may be all there are.
     #[inline(always)]
     pub fn may_be_done(&self) -> bool {
         let loose = !matches!(self.expected, Expected::Exactly(_));
-        self.is_done() || (loose && self.seen != 0 && !self.is_running())
+        self.is_done() || (loose && self.heard.seen != 0 && !self.is_running())
     }
 
     /// Its start and its duration across all channels, unless a time is missing or impossible.
     #[inline(always)]
     pub fn span(&self) -> Option<(u64, u64)> {
-        let whole = self.may_be_done() && self.first_ns > 0;
-        Some((self.first_ns, self.last_ns.checked_sub(self.first_ns).filter(|_| whole)?))
+        let Channels { first_ns, last_ns, .. } = self.heard;
+        let whole = self.may_be_done() && first_ns > 0;
+        Some((first_ns, last_ns.checked_sub(first_ns).filter(|_| whole)?))
     }
 }
 
@@ -110,8 +121,8 @@ mod tests {
     fn ran(expected: Expected, channels: &[(u8, u64, Option<u64>)]) -> Kernel {
         let mut kernel = Kernel::new(expected);
         for &(id, start, end) in channels {
-            kernel.start(id, start);
-            kernel.end(id, end);
+            kernel.learn(Channels::start(id, start));
+            kernel.learn(Channels::end(id, end.unwrap_or(0)));
         }
         kernel
     }
@@ -126,6 +137,15 @@ mod tests {
     fn a_channel_that_reports_twice_counts_once() {
         let kernel = ran(Expected::Exactly(2), &[(1, 100, Some(200)); 2]);
         assert!(!kernel.is_done() && !kernel.may_be_done());
+    }
+
+    #[test]
+    fn a_draft_that_is_read_twice_is_news_once() {
+        let mut kernel = Kernel::new(Expected::Exactly(2));
+        let half = Channels { seen: 3, ended: 1, first_ns: 100, last_ns: 150 };
+        assert!(kernel.learn(half) && !kernel.learn(half) && kernel.is_running());
+        assert!(kernel.learn(Channels { ended: 3, last_ns: 200, ..half }));
+        assert_eq!(kernel.span(), Some((100, 100)));
     }
 
     #[test]

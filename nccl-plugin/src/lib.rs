@@ -8,7 +8,8 @@
 //!
 //! `abi` and `descriptor` turn NCCL's calls into safe values, the same for every version.
 //! `handler` finds the communicator, `comm` begins its ops, and `flight` ends them as their kernels
-//! report. No handle given to NCCL is a pointer, so no order of events can reach freed memory.
+//! report, by way of a `draft`. No handle given to NCCL is a pointer, so no order of events can
+//! reach freed memory.
 
 #![deny(unsafe_code)]
 
@@ -19,6 +20,7 @@ mod clock;
 mod comm;
 #[allow(unsafe_code)]
 mod descriptor;
+mod draft;
 mod flight;
 mod handle;
 mod handler;

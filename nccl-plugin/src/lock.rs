@@ -1,6 +1,6 @@
 //! A communicator's lock.
 //!
-//! Every op takes it five times or more, each for a few nanoseconds. A mutex needs a second atomic
+//! Every op takes it twice or more, each for a few nanoseconds. A mutex needs a second atomic
 //! exchange to unlock, and may make NCCL's thread wake another through the kernel.
 
 use std::sync::atomic::AtomicBool;

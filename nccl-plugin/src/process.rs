@@ -27,3 +27,20 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the library is never unloaded, so the function outlives the registration.
     unsafe { libc::atexit(handler) };
 }
+
+/// A number, never 0, that no other running thread has.
+#[inline(always)]
+pub(crate) fn thread_id() -> usize {
+    // In a shared library, both a thread-local and `pthread_self` cost a call.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI puts the address of the thread's control block in that block's first word.
+    let id = unsafe {
+        let id: usize;
+        std::arch::asm!("mov {}, fs:0", out(reg) id, options(pure, nomem, nostack, preserves_flags));
+        id
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: it has no preconditions.
+    let id = unsafe { libc::pthread_self() } as usize;
+    id
+}

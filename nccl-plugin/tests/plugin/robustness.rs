@@ -42,6 +42,15 @@ fn ops_with_lost_events_end_without_a_duration_and_are_counted() {
 }
 
 #[test]
+fn kernels_that_overlap_and_report_from_two_threads_keep_their_durations() {
+    let run = Run::new();
+    run.host("-S overlap -k 300");
+    let rank = run.only_rank();
+    assert_eq!(rank.ops.len(), 600);
+    rank.ops.iter().for_each(|op| assert_about(op.running_ns(), 100_000));
+}
+
+#[test]
 fn ops_that_never_end_take_bounded_memory_and_the_oldest_is_kept() {
     let peak = |ops: u64| {
         let run = Run::new();
