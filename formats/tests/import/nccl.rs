@@ -198,3 +198,17 @@ fn a_hang_in_init_names_the_rank_that_never_came() {
     let log = [0, 1, 3].map(|rank| init_line(100, rank, 4, 0xa).replace("COMPLETE", "START"));
     assert_eq!(verdict(&load_one(log.concat())), "dead_rank [2]");
 }
+
+#[test]
+fn a_cut_that_leaves_a_line_readable_blames_nobody() {
+    let log = nccl_log(900, 0xc1, &[3, 3, 2]).replace("stream 0x5", "stream 0x5500");
+    let prefix = "h:902:902 [2] NCCL INFO";
+    let ends =
+        [format!("{prefix} comm 0"), "(A pid=902) h:902:902 NCCL CALL ncclGroupStart(".into()];
+    for cut in ends.map(|end| log.clone() + &end).into_iter().chain([log[..log.len() - 3].into()]) {
+        let job = load_one(cut);
+        assert_eq!(verdict(&job), "inconclusive []");
+        assert_warns(&job, &["cut short"]);
+    }
+    assert_eq!(verdict(&load_one(log.trim_end())), "missing_rank [2]");
+}

@@ -3,6 +3,7 @@
 mod nccl;
 mod nccl_body;
 mod scan;
+mod tail;
 pub mod watchdog;
 
 use std::io::Read;
@@ -14,6 +15,7 @@ use super::calls::Process;
 use super::files::File;
 use super::limits::{MAX_CALLS, MAX_LINE_BYTES};
 use super::{lines, open};
+use tail::Tail;
 
 /// The most lines that one message may have been wrapped into.
 const MOST_PIECES: usize = 8;
@@ -62,7 +64,7 @@ struct Reader<'a> {
     width: Option<usize>,
     unparsed: Unparsed,
     deduplicated: bool,
-    last_line: Vec<u8>,
+    tail: Tail,
 }
 
 /// Reads a text that may be a log.
@@ -76,7 +78,7 @@ pub fn read(text: impl Read, file: &File) -> Log {
         width: None,
         unparsed: Unparsed::default(),
         deduplicated: false,
-        last_line: Vec::new(),
+        tail: Tail::default(),
     };
     let mut full = false;
     let end = lines::read(text, |line| {
@@ -85,7 +87,8 @@ pub fn read(text: impl Read, file: &File) -> Log {
         if full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     let unfinished = reader.held.as_ref().is_some_and(|held| nccl::is_unfinished(&held.text));
-    let cut = end.unterminated && (unfinished || reader.nccl.is_cut_prefix(&reader.last_line));
+    let cut = end.unterminated
+        && (unfinished || reader.tail.is_short() || reader.nccl.is_cut_prefix(&reader.tail.line));
     reader.release();
 
     let mut faults = Vec::new();
@@ -124,8 +127,7 @@ pub fn read(text: impl Read, file: &File) -> Log {
 impl Reader<'_> {
     fn line(&mut self, bytes: &[u8]) {
         self.number += 1;
-        self.last_line.clear();
-        self.last_line.extend_from_slice(&bytes[bytes.len().saturating_sub(256)..]);
+        self.tail.push(bytes);
         let marked = self.markers.iter().any(|marker| marker.find(bytes).is_some());
         if !marked && self.held.is_none() && !self.watchdog.wants_frames() {
             return;

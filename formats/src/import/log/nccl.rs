@@ -102,7 +102,7 @@ impl<'a> Reader<'a> {
     /// Whether a last line that has no line break is the start of a known process's prefix.
     pub fn is_cut_prefix(&self, line: &[u8]) -> bool {
         let line = lines::plain(line);
-        let shape = |text: &str| text.replace(|c: char| c.is_ascii_digit(), "");
+        let shape = |text: &str| text.trim_start().replace(|c: char| c.is_ascii_digit(), "");
         if !self.processes.is_empty() && shape(&self.last_prefix).starts_with(&shape(&line)) {
             return true;
         }

@@ -41,6 +41,7 @@ pub fn is_unfinished(body: &str) -> bool {
     !body.is_empty()
         && (rest.is_empty()
             || name.ends_with(':') && "opCount".starts_with(rest)
+            || name == "comm" && "0x".starts_with(rest)
             || name.starts_with("nccl") && "comm 0x".starts_with(rest))
 }
 

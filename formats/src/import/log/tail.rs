@@ -1,0 +1,36 @@
+//! Recognises a log that was cut in one of NCCL's lines, where what is left of the line still parses.
+
+use memchr::memmem;
+
+/// How much of a line's end is kept.
+const KEPT: usize = 256;
+
+/// The end of a log, as far as it has been read.
+#[derive(Default)]
+pub struct Tail {
+    /// The end of the last line.
+    pub line: Vec<u8>,
+    /// The shortest that an earlier line was from its stream's address on.
+    shortest: Option<usize>,
+}
+
+impl Tail {
+    pub fn push(&mut self, line: &[u8]) {
+        if let Some(len) = self.stream_len() {
+            self.shortest = Some(self.shortest.map_or(len, |shortest| shortest.min(len)));
+        }
+        self.line.clear();
+        self.line.extend_from_slice(&line[line.len().saturating_sub(KEPT)..]);
+    }
+
+    /// Whether the last line stops short of where such lines end.
+    pub fn is_short(&self) -> bool {
+        let call = memmem::rfind(&self.line, b"NCCL CALL");
+        let in_call = call.is_some_and(|at| !self.line[at..].contains(&b')'));
+        in_call || self.stream_len().zip(self.shortest).is_some_and(|(len, least)| len < least)
+    }
+
+    fn stream_len(&self) -> Option<usize> {
+        Some(self.line.len() - memmem::rfind(&self.line, b"] stream 0")?)
+    }
+}
