@@ -1,7 +1,7 @@
 //! Ops that every rank entered and none finished.
 
 use collscope_trace::WorkResult;
-use collscope_trace::job::OpState;
+use collscope_trace::job::{History, OpState};
 
 use super::graph::{Meeting, Role};
 use super::hang::Hang;
@@ -50,6 +50,31 @@ impl Hang<'_, '_, '_> {
         full.filter(|_| !self.moving).map(|(_, meeting)| self.all_stuck(meeting)).collect()
     }
 
+    /// What may be wrong. A log that mentions only some ranks and ops leaves more than one choice.
+    fn causes(&self, meeting: &Meeting) -> Vec<String> {
+        let (index, graph) = (self.scene.index, &self.graph);
+        let seats = index.seats_of(meeting.lane);
+        let mentioned = seats.iter().all(|seat| seat.history == History::Mentioned);
+        let sized = index.comm_of(meeting.lane).size.or(index.job.world_size()).is_some();
+        let elsewhere = |&id: &usize| graph.meetings[id].lane != meeting.lane;
+        let unordered = meeting.waiters().any(|rank| graph.waits[rank].iter().any(elsewhere));
+        let others = [
+            (!sized, "or a higher rank never came: the input does not give the job's size"),
+            (
+                unordered,
+                "or ranks issued their ops in different orders: the input does not show it",
+            ),
+        ];
+        let others = others.into_iter().filter(|other| mentioned && other.0).map(|other| other.1);
+        let others: Vec<&str> = others.collect();
+        let first = if others.is_empty() {
+            "the fault is inside the library or the network, not in the calls"
+        } else {
+            "the fault is inside the library or the network"
+        };
+        [first].into_iter().chain(others).map(str::to_owned).collect()
+    }
+
     fn all_stuck(&self, meeting: &Meeting) -> Finding {
         let (scene, index) = (self.scene, self.scene.index);
         let ops = || meeting.inside.iter().filter_map(|&(rank, op)| Some((rank, op?)));
@@ -86,12 +111,11 @@ impl Hang<'_, '_, '_> {
         let failed = ops().any(|(_, op)| has_failed(op.state) && !timed_out(op));
         let end = if failed { "it failed" } else { "none finished" };
         let summary = format!("all ranks entered {}, and {end}", tell::op(scene, meeting));
-        let cause = "the fault is inside the library or the network, not in the calls".to_owned();
         let finding = Finding::new(Verdict::AllStuck, summary)
             .with(tell::attendance(scene, meeting, &[]))
             .with(tell::progress(scene, meeting))
             .with(clue.iter().map(|(ranks, why)| format!("{} {why}", words::ranks(ranks))))
-            .with([cause]);
+            .with(self.causes(meeting));
         tell::about(scene, meeting, finding.suspecting(clue.into_iter().flat_map(|clue| clue.0)))
     }
 }

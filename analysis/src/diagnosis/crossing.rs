@@ -1,7 +1,7 @@
 //! Deadlocks in sources that show no completions, where every rank made the calls but not in one
 //! order.
 
-use collscope_trace::job::Source;
+use collscope_trace::job::{History, Source};
 
 use super::doubt::RUN_AHEAD;
 use super::hang::Hang;
@@ -23,7 +23,10 @@ pub(super) enum Crossing {
 /// `hung` says that some ranks are known to have stopped short of the others.
 pub(super) fn find(recorded: &Scene, hung: bool) -> Option<Crossing> {
     let index = recorded.index;
-    let last = |rank: usize| index.rank(rank).ops.last();
+    let last = |rank: usize| {
+        let record = index.rank(rank);
+        record.ops.iter().rfind(|op| record.member_of(op).history != History::Mentioned)
+    };
     let unreported = |&rank: &usize| last(rank).is_some_and(|op| is_unreported(op.state));
     unconfirmed(recorded).into_iter().find(unreported)?;
 

@@ -76,7 +76,10 @@ fn conclude(hang: &Hang) -> Diagnosis {
     }
     let mut stuck = if causes.is_empty() { Vec::new() } else { hang.stuck_ops() };
     let crossing = || crossing::find(scene, causes.first().is_some_and(Finding::is_fault));
-    match (!mismatched && scene.trouble.is_none()).then(crossing).flatten() {
+    // Timeouts that lead to no rank leave the order of the calls to be looked at.
+    let blamed = causes.iter().any(|cause| !cause.culprits.is_empty());
+    let unexplained = scene.trouble.is_none_or(|trouble| trouble.is_timeout && !blamed);
+    match (!mismatched && unexplained).then(crossing).flatten() {
         Some(Crossing::Deadly(cycles, ops)) => (causes, stuck) = (cycles, ops),
         Some(Crossing::Risky(remark)) => notes.push(remark),
         None => {}

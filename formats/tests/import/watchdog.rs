@@ -1,5 +1,7 @@
 //! PyTorch's watchdog lines.
 
+use collscope_analysis::diagnosis::diagnose;
+
 use crate::support::*;
 
 fn bare(rank: u32, number: u64, op: &str) -> String {
@@ -90,4 +92,71 @@ fn after_a_restart_only_the_last_timeouts_count() {
     assert_eq!(all_ops(&job), [["0 allreduce#8 8 timeout"]; 2]);
     assert_eq!(members(&job, "0"), [0, -1, 2]);
     assert_warns(&job, &["older runs"]);
+}
+
+/// The same lines for the group "7", in which ranks keep their places.
+fn in_subgroup(lines: String) -> String {
+    lines.replace("PG ID 0 PG GUID 0(default_pg)", "PG ID 1 PG GUID 7")
+}
+
+fn in_world(rank: u32, number: u64, op: &str, count: u64) -> String {
+    timeout_lines(rank, "1206 18:44", number, op, count)
+}
+
+#[test]
+fn two_groups_at_one_number_keep_their_own_ops() {
+    let log = in_world(0, 5, "ALLREDUCE", 2) + &in_subgroup(in_world(0, 5, "BROADCAST", 9));
+    let expected = ["0 allreduce#4 2 timeout", "7 broadcast#4 9 timeout"];
+    assert_eq!(ops(&load_one(&log), 0), expected);
+
+    // Without times, the second must not pass for a restart.
+    let job = load_one(log.replace("1206 18:44:12.1", ""));
+    assert_eq!((ops(&job, 0), job.warnings()), (expected.map(String::from).into(), &[][..]));
+
+    // If both ops come before both groups, neither can be told.
+    let lines: Vec<&str> = log.split_inclusive('\n').collect();
+    let job = load_one([0, 2, 1, 3].map(|at| lines[at]).concat());
+    assert!(job.ranks()[0].ops.iter().all(|op| op.call.count.is_none()));
+}
+
+#[test]
+fn the_order_in_which_watchdogs_print_makes_no_deadlock() {
+    let both =
+        |rank| [in_world(rank, 5, "ALLREDUCE", 2), in_subgroup(in_world(rank, 9, "REDUCE", 4))];
+    let mut lines = [both(0), both(1), both(2)];
+    lines[2].reverse();
+    assert_eq!(verdict(&load_one(lines.concat().concat())), "all_stuck []");
+}
+
+#[test]
+fn a_silent_last_rank_is_suspected_if_the_size_of_the_job_shows() {
+    let three = |op| (0..3).map(|rank| in_world(rank, 5, op, 8)).collect::<String>();
+    let gathered = three("_ALLGATHER_BASE").replace("NumelOut=8", "NumelOut=32");
+    let inits: String = (0..4).map(|rank| init_line(900, rank, 4, 0xc1)).collect();
+    for log in [gathered, inits + &three("ALLREDUCE")] {
+        let job = load_one(log);
+        assert_eq!((verdict(&job), diagnose(&job).suspects), ("inconclusive []".into(), vec![3]));
+    }
+    let text = diagnose(&load_one(three("ALLREDUCE"))).to_string();
+    assert!(text.contains("a higher rank never came"), "{text}");
+}
+
+#[test]
+fn timeouts_do_not_hide_a_crossed_order_in_nccls_lines() {
+    let on_second = |line: String| line.replace("comm 0xa0", "comm 0xb0");
+    let calls: String = (0..3)
+        .map(|rank| {
+            let inits = init_line(900, rank, 3, 0xc1) + &on_second(init_line(900, rank, 3, 0xc2));
+            let call = |count| op_line(900 + rank, "AllReduce", count, 3);
+            let mut calls = [call(2), on_second(call(4))];
+            calls.rotate_left(usize::from(rank == 1));
+            inits + &calls.concat()
+        })
+        .collect();
+    // PyTorch's numbers match the positions of NCCL's calls, or else they do not.
+    for number in [1, 40] {
+        let timeouts = [0, 2].map(|rank| in_world(rank, number, "ALLREDUCE", 2)).concat()
+            + &in_subgroup(in_world(1, number, "ALLREDUCE", 4));
+        assert_eq!(verdict(&load_one(calls.clone() + &timeouts)), "deadlock [1]");
+    }
 }

@@ -72,7 +72,8 @@ impl<'a> Scene<'_, 'a> {
                 waits.push(wait);
                 first.get_or_insert(at);
             }
-            if at < entered && !overtaken {
+            // Ops that a log only mentions come in no order, so any of them may be the oldest.
+            if at < entered && !overtaken && seat.history != History::Mentioned {
                 entered = entered.min(batch_end(ops, at));
             }
         }
@@ -134,8 +135,13 @@ impl<'a> Scene<'_, 'a> {
         let waits_here = |wait: &Wait| {
             wait.position == position && std::ptr::eq(&self.index.seats[wait.seat], seat)
         };
+        let behind_a_failure = |at: u32| {
+            let stopped = stance.failure.is_some() && !stance.behind;
+            stopped && at as usize >= stance.entered && is_unreported(seat.op(at).state)
+        };
         match seat.find(position) {
             Some(at) if at as usize >= stance.horizon => Standing::Queued,
+            Some(at) if behind_a_failure(at) => Standing::Queued,
             Some(at) if !self.is_open(seat, seat.op(at)) => {
                 if self.is_firm(seat, at) {
                     Standing::Finished

@@ -143,7 +143,12 @@ pub fn job(
                 other.describe()
             ));
         }
+        // Watchdog lines do not show ranks that printed nothing, but NCCL's init lines count them.
+        let size = other.job.world_size().filter(|_| main.source() == Some(Source::TorchWatchdog));
         let mut job = std::mem::take(&mut main.job).into_builder();
+        if let Some(size) = size {
+            job.set_world_size(size);
+        }
         if merges {
             timeouts::merge(&mut job, &other.job);
             other.job.warnings().iter().for_each(|warning| job.warn(warning));

@@ -10,7 +10,8 @@ use collscope_trace::job::{
 use collscope_trace::{Job, OpKind, WorkResult};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Report, Speaker, Tag, Work};
+use super::pairing::{Failures, alike};
+use super::{Report, Speaker};
 use crate::import::files::{File, some_paths};
 use crate::import::limits::MAX_MEMBERSHIPS;
 
@@ -54,6 +55,9 @@ pub fn job(logs: &[(File, Vec<Report>)]) -> Job {
             known(who).is_some_and(|rank| local_rank(r).is_none_or(|place| place == rank))
         })
     });
+    if let Some(size) = world_size(&processes).filter(|&size| size >= unused) {
+        job.set_world_size(size);
+    }
     let mut untagged: FxHashSet<CommId> = FxHashSet::default();
     for (who, lines) in processes {
         let mut rank = Rank::new(known(&who).unwrap_or(unused), Source::TorchWatchdog);
@@ -68,6 +72,20 @@ pub fn job(logs: &[(File, Vec<Report>)]) -> Job {
     }
     check_groups(&untagged, &mut job);
     job.finish()
+}
+
+/// The size of the default group, if its ops show one and agree on it.
+fn world_size(processes: &BTreeMap<Who, Vec<Line<'_>>>) -> Option<u32> {
+    let mut sizes = Vec::new();
+    for (who, lines) in processes {
+        let Who::Global(_) = who else { return None };
+        let failures = Failures::new(lines.iter().map(|line| line.1));
+        sizes.extend(lines.iter().filter_map(|(_, report)| {
+            let tag = report.tag.as_ref().filter(|tag| &*tag.id == WORLD)?;
+            failures.work(report.failed?, Some(tag))?.group_size
+        }));
+    }
+    sizes.first().copied().filter(|first| sizes.iter().all(|size| size == first))
 }
 
 /// The lines from the last restart on. A rank whose op began after its own earlier timeout, or
@@ -89,9 +107,12 @@ fn newest<'a>(mut lines: Vec<Line<'a>>, job: &mut JobBuilder) -> Vec<Line<'a>> {
                 .zip(report.stamp)
                 .is_none_or(|(old, new)| old.abs_diff(new) <= ran_ms / 1000);
         let began = report.stamp.map(|stamp| stamp.saturating_sub(ran_ms / 1000));
+        // Two groups may be at the same number.
+        let same_op = report.failed == old.failed
+            && old.work.as_deref().zip(report.work.as_deref()).is_some_and(|(a, b)| alike(a, b));
         let restarted = match began.zip(old.stamp) {
             Some((began, old_stamp)) => began > old_stamp || path != old_path,
-            None => path != old_path || report.failed == old.failed,
+            None => path != old_path || same_op,
         };
         if restarted && !repeats {
             let is_new = |&&(earlier_path, earlier): &&Line<'_>| {
@@ -173,24 +194,11 @@ fn fill(
     untagged: &mut FxHashSet<CommId>,
     job: &mut JobBuilder,
 ) {
-    // The line that describes an op does not name its group, but the next one, with its number, does.
-    let mut tags: FxHashMap<u64, &Tag> = FxHashMap::default();
-    let mut works: FxHashMap<u64, &Work> = FxHashMap::default();
-    for (_, report) in lines {
-        let Some(number) = report.failed else { continue };
-        if let Some(tag) = &report.tag {
-            tags.entry(number).or_insert(tag);
-        }
-        if let Some(work) = report.work.as_deref() {
-            let known = works.entry(number).or_insert(work);
-            *known =
-                if known.call.stack.is_none() && work.call.stack.is_some() { work } else { known };
-        }
-    }
+    let failures = Failures::new(lines.iter().map(|line| line.1));
     let mut members: FxHashMap<CommId, usize> = FxHashMap::default();
     let mut seen = FxHashSet::default();
     for (_, report) in lines {
-        let tag = report.tag.as_ref().or_else(|| tags.get(&report.failed?).copied());
+        let tag = report.tag.as_ref().or_else(|| failures.tag(report.failed?));
         let place = tag.map(|tag| tag.rank).or(local_rank(report));
         let comm = match tag {
             Some(tag) => job.comm("nccl", &tag.id),
@@ -214,7 +222,7 @@ fn fill(
         let Some(number) = report.failed.filter(|&number| seen.insert((comm, number))) else {
             continue;
         };
-        let work = works.get(&number);
+        let work = failures.work(number, tag);
         let error = work.and_then(|work| work.error.clone());
         let result = if error.is_some() { WorkResult::CommError } else { WorkResult::Timeout };
         member.error = member.error.take().or(error);
@@ -224,9 +232,7 @@ fn fill(
         op.op_count = Some(number);
         rank.ops.push(op);
     }
-    if rank.members.len() == 1 {
-        rank.ops.sort_by_key(|op| op.seq);
-    }
+    rank.ops.sort_by_key(|op| (op.member, op.seq));
 }
 
 /// Marks the groups whose ranks or numbers cannot be matched.

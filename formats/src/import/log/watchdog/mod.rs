@@ -1,6 +1,7 @@
 //! The lines that PyTorch's NCCL watchdog prints when an op times out.
 
 mod assemble;
+mod pairing;
 
 use std::sync::Arc;
 
@@ -43,6 +44,8 @@ pub struct Work {
     pub call: Call,
     /// From `[Rank 1]`: a place in some group.
     pub rank: Option<u32>,
+    /// The size of its group, where the op's two sizes show that.
+    pub group_size: Option<u32>,
     pub ran_ms: Option<u64>,
     /// The communicator's error, if it did not simply time out.
     pub error: Option<Arc<str>>,
@@ -236,7 +239,19 @@ fn work(before: &str, fields: &str) -> Option<(u64, Work)> {
     call.timeout_ms = Some(number("Timeout(ms)=")?);
     let rank = before.rsplit_once("[Rank").and_then(|(_, rank)| index(decimal(rank)?.0));
     let error = after(fields, "async exception:").map(|error| short(error.trim()));
-    Some((number("SeqNum=")?, Work { call, rank, ran_ms: number("ran for"), error }))
+    let group_size = match &name[..] {
+        "_allgather_base" => shares(output, input),
+        "_reduce_scatter_base" => shares(input, output),
+        _ => None,
+    };
+    Some((number("SeqNum=")?, Work { call, rank, group_size, ran_ms: number("ran for"), error }))
+}
+
+/// How many ranks' shares make up the whole.
+fn shares(whole: Option<u64>, share: Option<u64>) -> Option<u32> {
+    let (whole, share) = whole.zip(share)?;
+    let ranks = whole.checked_div(share).filter(|_| whole.is_multiple_of(share))?;
+    index(ranks.try_into().ok()?)
 }
 
 /// The last op enqueued and the last completed. PyTorch prints -1 for none, at times unsigned.
