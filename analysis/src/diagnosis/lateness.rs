@@ -37,7 +37,8 @@ pub struct Lateness {
 /// One op of one rank, in nanoseconds.
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
-    /// How long it was in the op; NaN unless the op synchronises and was timed.
+    /// How long it was in the op, and in the communicator's rooted ops since the last such one;
+    /// NaN unless the op synchronises and was timed.
     pub wait: f32,
     /// Its time outside any op since the last such op of the communicator; NaN if unknown.
     away: f32,
@@ -111,6 +112,8 @@ fn time_ops(rank: &Rank) -> Vec<Timing> {
     let (mut last_untimed, mut last_observed) = (first.checked_sub(1), None);
     // For each communicator, its last op that synchronised and `outside` at that time.
     let mut marks: Vec<Option<(usize, u64)>> = vec![None; rank.members.len()];
+    // A broadcast may take up the wait for a late rank, which would then show in no other op.
+    let mut in_rooted = vec![0u64; rank.members.len()];
     let time = |(at, op): (usize, &OpRecord)| {
         let nan = f32::NAN;
         let mut timing =
@@ -121,12 +124,17 @@ fn time_ops(rank: &Rank) -> Vec<Timing> {
         };
         outside = outside.saturating_add(all_ended.map_or(0, |ended| start.since(ended)));
         (previous_end, all_ended) = (Some(end), all_ended.max(Some(end)));
-        if synchronises(&op.call) {
+        let in_rooted = &mut in_rooted[op.member as usize];
+        if op.call.kind.has_root() {
+            *in_rooted = in_rooted.saturating_add(end.since(start));
+        } else if synchronises(&op.call) {
+            let carried = std::mem::take(in_rooted);
             timing.wait = end.since(start) as f32;
             if let Some((last, before)) = marks[op.member as usize].replace((at, outside)) {
                 let blurred = !op.end_observed && last_observed >= Some(last);
                 if last_untimed < Some(last) && !blurred {
                     timing.away = (outside - before) as f32;
+                    timing.wait += carried as f32;
                 }
                 timing.consecutive = last + 1 == at && last >= first;
             }

@@ -119,7 +119,7 @@ pub(super) fn find(index: &Index) -> Option<Finding> {
     let mut late: Vec<&Record> =
         records.iter().filter(|record| record.is_straggler(usual)).collect();
     late.sort_by(|a, b| b.whole.share().total_cmp(&a.whole.share()));
-    let Some(worst) = late.first() else { return rotating(index, &records) };
+    let Some(worst) = late.first() else { return rotating(index, &records, usual) };
 
     let culprits = index.globals(late.iter().map(|record| record.rank));
     let summary = format!(
@@ -154,7 +154,7 @@ fn costliest_call(index: &Index, rank: usize, timings: &[Timing]) -> Option<Stri
     Some(format!("  most before {} on \"{comm}\"{}", words::call(index, rank, op), words::site(op)))
 }
 
-fn rotating(index: &Index, records: &[Record]) -> Option<Finding> {
+fn rotating(index: &Index, records: &[Record], usual: f64) -> Option<Finding> {
     let total = |of: fn(&Cost) -> f64| records.iter().map(|record| of(&record.whole)).sum::<f64>();
     let (idle, span) = (total(|cost| cost.idle_ns), total(|cost| cost.span_ns));
     let each = idle / records.len() as f64;
@@ -163,12 +163,20 @@ fn rotating(index: &Index, records: &[Record]) -> Option<Finding> {
     if idle < THRESHOLD * span || each < SIGNIFICANT_NS || !delayed {
         return None;
     }
+    let worst = records.iter().max_by(|a, b| a.whole.blame_ns.total_cmp(&b.whole.blame_ns))?;
+    let which = if worst.whole.share() >= 5.0 * usual
+        && 2.0 * worst.whole.blame_ns > total(|cost| cost.blame_ns)
+    {
+        let who = words::ranks(&index.globals([worst.rank]));
+        format!("mostly {who}, though not steadily enough for a straggler")
+    } else {
+        "but not always the same".to_owned()
+    };
     let summary = format!(
-        "ranks spend {:.0}% of the time ({} each) waiting for a late one, but not always the same",
+        "ranks spend {:.0}% of the time ({} each) waiting for a late one, {which}",
         100.0 * idle / span,
         words::time(each as i64),
     );
-    let worst = records.iter().max_by(|a, b| a.whole.blame_ns.total_cmp(&b.whole.blame_ns))?;
     let detail = format!(
         "the latest is {}: late in {} of {} ops, by {} in all",
         words::who(index, &[worst.rank]),

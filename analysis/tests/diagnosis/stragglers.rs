@@ -1,6 +1,7 @@
 //! Lateness: persistent, periodic, inherited, or only noise.
 
 use collscope_analysis::diagnosis::{Verdict, diagnose, lateness};
+use collscope_trace::OpKind;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -116,4 +117,29 @@ fn without_durations_lateness_is_only_apparent() {
     let mut job = job(4, 40, |rank, _| when(rank == 1, 50.0));
     job.ranks.iter_mut().flat_map(|rank| &mut rank.ops).for_each(|op| op.end = None);
     assert_says(&job.expect(Verdict::Healthy, &[], &[]), &["apparent_lateness: rank 1"]);
+}
+
+#[test]
+fn lateness_below_the_threshold_still_says_whose_it_mostly_is() {
+    let light = job(4, 400, |rank, op| when(rank == 3 && op % 10 == 5, 25.0));
+    assert_says(&light.expect(Verdict::Healthy, &[], &[]), &["mostly rank 3"]);
+    let shared = job(4, 400, |rank, op| when(rank == op % 4, 25.0));
+    assert_says(&shared.expect(Verdict::Healthy, &[], &[]), &["not always the same"]);
+}
+
+#[test]
+fn a_wait_that_a_broadcast_takes_up_still_counts() {
+    for (delay, verdict, culprits) in
+        [(0.0, Verdict::Healthy, &[][..]), (20.0, Verdict::Straggler, &[0])]
+    {
+        let mut job = Script::new(4);
+        for (step, rank) in (0..40).flat_map(|step| (0..4).map(move |rank| (step, rank))) {
+            let start = f64::from(step) * (22.0 + delay);
+            let sent = start + 11.0 + delay;
+            let op = job.op(rank, WORLD, with_peer(call(OpKind::Broadcast, 8), 0), DONE);
+            (op.begin, op.end) = (ms(start + 10.0 + when(rank == 0, delay)), ms(sent));
+            job.timed(rank, DONE, sent + 10.0, Some(sent + 11.0));
+        }
+        job.expect(verdict, culprits, &[]);
+    }
 }
