@@ -199,7 +199,12 @@ impl<'s, 'i, 'a> Hang<'s, 'i, 'a> {
     /// The meetings that some ranks finished, with those still in them on this evidence.
     pub fn stalls(&self, evidence: Stall) -> impl Iterator<Item = (usize, Vec<usize>)> {
         self.graph.stuck().filter_map(move |(id, meeting)| {
-            let passed = !meeting.finished.is_empty() && meeting.blockers.is_empty();
+            // Some ranks can finish a broadcast that another has yet to issue.
+            let rooted = meeting.sample.is_some_and(|(_, op)| op.call.kind.has_root());
+            let may_lack = |&rank: &usize| rooted && self.scene.ranks[rank].barely_behind;
+            let passed = !meeting.finished.is_empty()
+                && meeting.blockers.is_empty()
+                && !meeting.unknown.iter().any(may_lack);
             let dead = |rank: usize| self.graph.roles[rank] == Role::Dead;
             if !passed || meeting.waiters().any(dead) || self.scene.view == View::Rehearsed {
                 return None;

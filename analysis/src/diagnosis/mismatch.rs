@@ -191,7 +191,7 @@ fn describe(scene: &Scene, lane: usize, position: u64, explain: bool) -> Option<
     let finding = match &sides[..] {
         [(usual_terms, most), (odd_terms, next), ..] => {
             let what = usual_terms.merge(*odd_terms).err().unwrap_or("call");
-            let mut finding = if most.len() > next.len() {
+            let mut finding = if most.len() > next.len() + unlisted(scene, lane, position) {
                 let odd: Vec<Vote> = sides[1..].iter().flat_map(|side| side.1.clone()).collect();
                 let odd = globals(&odd);
                 let (ranks, verb) =
@@ -225,6 +225,14 @@ fn describe(scene: &Scene, lane: usize, position: u64, explain: bool) -> Option<
     let silent = completed.then(|| "the op completed without an error, on wrong data".to_owned());
     let finding = finding.with(silent).about(index, usual, Some(usual_op));
     Some(Mismatch { lane, finding, harmless })
+}
+
+/// How many ranks finished an op and so left it out of their records. They may all be of one side,
+/// since it is the disagreement that decides who finishes.
+fn unlisted(scene: &Scene, lane: usize, position: u64) -> usize {
+    let seats = scene.index.seats_of(lane).iter();
+    let unlisted = seats.filter(|seat| seat.history == History::Unfinished);
+    unlisted.filter(|seat| position < seat.issued && seat.find(position).is_none()).count()
 }
 
 /// The groups of ranks that agree, the largest first.

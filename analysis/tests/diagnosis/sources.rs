@@ -226,3 +226,30 @@ fn a_rank_without_an_identity_is_never_named() {
     job.ranks.iter_mut().for_each(|rank| rank.identified = false);
     job.expect(Verdict::Inconclusive, &[], &[]);
 }
+
+#[test]
+fn ranks_that_finished_and_left_the_op_out_may_be_the_majority() {
+    let mut job = Script::new(6);
+    job.each([1, 3], WORLD, call(OpKind::AllReduce, 512), PENDING);
+    job.op(2, WORLD, all_reduce(), PENDING);
+    for rank in &mut job.ranks {
+        let completed = u64::from(rank.ops.is_empty());
+        let member = &mut rank.members[0];
+        member.history = History::Unfinished;
+        (member.progress.enqueued, member.progress.completed) = (Some(1), Some(completed));
+    }
+    job.expect(Verdict::Mismatch, &[], &[1, 2, 3]);
+}
+
+#[test]
+fn a_root_that_waits_for_a_rank_which_only_a_count_shows_is_not_stalled() {
+    let mut job = Script::new(3);
+    job.op(0, WORLD, with_peer(call(OpKind::Broadcast, 8), 0), PENDING).seq = 5;
+    job.op(2, WORLD, all_reduce(), PENDING).seq = 7;
+    for (rank, (enqueued, completed)) in job.ranks.iter_mut().zip([(6, 5), (5, 5), (8, 7)]) {
+        let member = &mut rank.members[0];
+        member.history = History::Unfinished;
+        (member.progress.enqueued, member.progress.completed) = (Some(enqueued), Some(completed));
+    }
+    job.expect(Verdict::MissingRank, &[1], &[]);
+}
