@@ -135,6 +135,26 @@ impl Config {
         &self.warnings
     }
 
+    /// Takes the warnings, for a caller that shows them itself.
+    #[doc(hidden)]
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// Reads the fields of free text as [`set`](Self::set) would. A bad one is a warning, and unset.
+    #[doc(hidden)]
+    pub fn check_fields(&mut self) {
+        let fields = [
+            ("allreduce_algo", self.allreduce_algo.take()),
+            ("allgather_algo", self.allgather_algo.take()),
+            ("dump_file", self.dump_file.take()),
+        ];
+        for (key, text) in fields {
+            let error = text.and_then(|text| self.assign(key, &text, self.origin(key)).err());
+            self.warnings.extend(error.map(|error| format!("{error}; ignored")));
+        }
+    }
+
     /// A library's sampling weight.
     pub fn weight_for(&self, library: &str) -> i64 {
         self.library(library).and_then(|own| own.sampling_weight).unwrap_or(self.sampling_weight)
@@ -220,11 +240,24 @@ pub(crate) fn nearest_key(key: &str) -> Option<String> {
     fn nearest<T>(settings: &[Setting<T>], name: &str) -> Option<String> {
         find(settings, name).is_none().then(|| suggestion(name, settings.iter().map(|s| s.key)))
     }
+    let in_table = |library: &str, name: &str| {
+        let near = nearest(LIBRARY_SETTINGS, name).unwrap_or_else(|| name.to_owned());
+        format!("library.{library}.{near}")
+    };
     match split_key(key) {
-        (Some(library), name) => {
-            nearest(LIBRARY_SETTINGS, &name).map(|near| format!("library.{library}.{near}"))
+        (Some(_), name) if find(LIBRARY_SETTINGS, &name).is_some() => None,
+        (Some(_), name) if find(SETTINGS, &name).is_some() => {
+            Some(format!("{name}, above the first table"))
         }
-        (None, name) => nearest(SETTINGS, &name),
+        (Some(library), name) => Some(in_table(&library, &name)),
+        (None, key) => match *key.rsplit('.').take(2).collect::<Vec<_>>() {
+            ["library" | "libraries"] => Some(in_table("<name>", "sampling_weight")),
+            // Such as [mccl] or [libraries.mccl], for which the top-level key would be bad advice.
+            [name, table] if table != "collscope" && find(LIBRARY_SETTINGS, name).is_some() => {
+                Some(in_table(if table == "library" { "<name>" } else { table }, name))
+            }
+            _ => nearest(SETTINGS, &key),
+        },
     }
 }
 

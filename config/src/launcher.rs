@@ -2,10 +2,13 @@
 
 use std::fs;
 
+use crate::ConfigError;
 use crate::environment::Environment;
 
 /// Slurm numbers the batch script, the interactive shell and its other non-steps from here.
 const SLURM_SPECIAL_STEPS: u32 = 0xffff_fff0;
+
+const MOST_RANKS: u32 = 1 << 20;
 
 /// The program that started this process as one rank of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +94,19 @@ impl Launcher {
     fn on_one_machine(&self) -> bool {
         self.size.is_some() && self.size == self.local_size
     }
+}
+
+/// People set our own variables by hand, so a bad one is an error. Others' may be anyone's.
+pub(crate) fn check_ours(env: &Environment) -> Result<(), ConfigError> {
+    let read = |name: &str, range: std::ops::Range<u32>| {
+        let Some(text) = env.get(name) else { return Ok(None) };
+        let (first, last) = (range.start, range.end - 1);
+        let bad =
+            || ConfigError(format!("{name}={text:?}: expected a number from {first} to {last}"));
+        text.parse().ok().filter(|number| range.contains(number)).map(Some).ok_or_else(bad)
+    };
+    let size = read("COLLSCOPE_WORLD_SIZE", 1..MOST_RANKS + 1)?;
+    read("COLLSCOPE_RANK", 0..size.unwrap_or(MOST_RANKS)).map(drop)
 }
 
 fn ours(env: &Environment) -> Option<Launcher> {

@@ -4,7 +4,7 @@ use crate::config::{Config, nearest_key, unquoted};
 use crate::environment::Environment;
 use crate::error::{ConfigError, Origin, suggestion};
 use crate::settings::{ALIASES, LIBRARY_VARIABLES, SETTINGS};
-use crate::{Launcher, file, parse};
+use crate::{Launcher, file, launcher, parse, parse_allgather_algo};
 
 /// `COLLSCOPE_*` variables that are not settings.
 const OTHER_VARIABLES: [&str; 4] = ["config", "rank", "world_size", "job"];
@@ -57,6 +57,8 @@ impl Loader {
             Err(error) => loader.errors.push(ConfigError(format!("COLLSCOPE_*: {error}"))),
         }
         env.iter().for_each(|(name, value)| loader.read_ctrans(name, value));
+        loader.errors.extend(launcher::check_ours(env).err());
+        loader.warn_of_a_shared_dump_file();
         loader
     }
 
@@ -101,22 +103,65 @@ impl Loader {
         if nearest_key(key).is_none() {
             self.assign(key, value, Origin::Variable(variable(key)));
         } else if !OTHER_VARIABLES.contains(&key) && library_variable(&variable(key)).is_none() {
-            let nearest = suggestion(key, SETTINGS.iter().map(|s| s.key).chain(["config"]));
+            let known = SETTINGS.iter().map(|s| s.key).chain(["config"]);
+            let nearest = for_a_library(key).unwrap_or_else(|| variable(&suggestion(key, known)));
+            self.warn_of_variable(&variable(key), &nearest);
+        }
+    }
+
+    fn warn_of_variable(&mut self, name: &str, nearest: &str) {
+        let warning = format!("unknown variable {name} is ignored; the nearest is {nearest}");
+        self.config.warnings.push(warning);
+    }
+
+    fn warn_of_a_shared_dump_file(&mut self) {
+        let is_shared =
+            |path: &&String| !["{rank}", "{pid}", "{time}"].iter().any(|own| path.contains(own));
+        if let Some(path) = self.config.dump_file.as_ref().filter(is_shared) {
+            let origin = self.config.origin("dump_file");
             self.config.warnings.push(format!(
-                "unknown variable {} is ignored; the nearest is {}",
-                variable(key),
-                variable(&nearest)
+                "{origin}: ranks will overwrite each other's dumps in {path:?}; put {{rank}} in it"
             ));
         }
     }
 
     fn read_ctrans(&mut self, name: &str, value: &str) {
-        let alias =
-            ALIASES.iter().find(|(alias, _)| *alias == name).map(|(_, key)| key.to_string());
-        if let Some(key) = alias.or_else(|| library_variable(name)) {
-            self.assign(&key, value, Origin::Variable(name.to_owned()));
+        let origin = || Origin::Variable(name.to_owned());
+        if let Some((_, key)) = ALIASES.iter().find(|(alias, _)| *alias == name) {
+            // CTRAN has algorithms that we lack, and a job may be using one of them.
+            let is_ctrans = unquoted(value).is_ok_and(|value| {
+                value.to_ascii_lowercase().starts_with("ct") && parse_allgather_algo(value).is_err()
+            });
+            match self.config.assign(key, value, origin()) {
+                Err(error) if is_ctrans => self.config.warnings.push(format!("{error}; ignored")),
+                outcome => self.errors.extend(outcome.err()),
+            }
+        } else if let Some(key) = library_variable(name) {
+            self.assign(&key, value, origin());
+        } else if let Some(nearest) = misspelt_library_variable(name) {
+            self.warn_of_variable(name, &nearest);
         }
     }
+}
+
+/// The variable that is meant by a key of ours such as `library_mccl_sampling_weight`.
+fn for_a_library(key: &str) -> Option<String> {
+    LIBRARY_VARIABLES.iter().find_map(|(suffix, setting)| {
+        let library = key.strip_suffix(setting)?.strip_suffix('_')?;
+        let library = library.strip_prefix("library_").unwrap_or(library);
+        Some(library.to_ascii_uppercase() + suffix)
+    })
+}
+
+/// Libraries have many variables of their own, so only a name that is nearly ours counts.
+fn misspelt_library_variable(name: &str) -> Option<String> {
+    LIBRARY_VARIABLES.iter().find_map(|(suffix, _)| {
+        let start = name.match_indices('_').map(|(at, _)| at).find(|&at| {
+            name.len() - at < 2 * suffix.len() && strsim::levenshtein(&name[at..], suffix) <= 3
+        })?;
+        (start > 0 && !name.starts_with("COLLSCOPE_"))
+            .then(|| format!("{}{suffix}", &name[..start]))
+    })
 }
 
 /// The key that a variable such as `MCCL_CTRAN_ALGO_PROFILING_SAMPLING_WEIGHT` sets.

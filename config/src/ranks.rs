@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use crate::ConfigError;
+
 /// A set of global ranks, parsed from text such as `0,8-15`. The default is all of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RankSet {
@@ -19,9 +21,9 @@ impl RankSet {
 }
 
 impl FromStr for RankSet {
-    type Err = String;
+    type Err = ConfigError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
         let text = text.trim();
         if text.eq_ignore_ascii_case("all") {
             return Ok(Self::default());
@@ -29,7 +31,7 @@ impl FromStr for RankSet {
         let list = text.strip_prefix('[').and_then(|t| t.strip_suffix(']')).unwrap_or(text);
         let list = list.split('-').map(str::trim).collect::<Vec<_>>().join("-");
         let items = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|i| !i.is_empty());
-        let mut ranges = items.map(range).collect::<Result<Vec<_>, _>>()?;
+        let mut ranges = items.map(range).collect::<Result<Vec<_>, _>>().map_err(ConfigError)?;
         ranges.sort_by_key(|range| *range.start());
         ranges.dedup_by(|next, kept| {
             let touches = *next.start() <= kept.end().saturating_add(1);

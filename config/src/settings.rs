@@ -103,7 +103,7 @@ fn any_path(text: &str) -> Result<PathBuf, String> {
 }
 
 fn rank_set(text: &str) -> Result<crate::RankSet, String> {
-    text.parse()
+    text.parse().map_err(|error: crate::ConfigError| error.0)
 }
 
 fn entries(text: &str) -> Result<usize, String> {

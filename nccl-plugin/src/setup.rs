@@ -53,7 +53,7 @@ pub(crate) fn session(comm_id: u64) -> Option<&'static Session> {
 
 fn start(comm_id: u64) -> Option<Session> {
     let mut config = Config::from_env_lenient();
-    config.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+    config.take_warnings().iter().for_each(|warning| log::warn!("{warning}"));
     if !config.enable {
         log::info!("profiling is off: enable is false");
         return None;

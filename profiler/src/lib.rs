@@ -25,7 +25,9 @@ mod watchdog;
 
 pub use collscope_config::{Config, ConfigError};
 pub use collscope_sampling::library_key;
-pub use collscope_trace::{DType, OpKind, Phase, PhaseTime, ReduceOp, Sample, Timer, WorkResult};
+pub use collscope_trace::{
+    DType, OpKind, ParseError, Phase, PhaseTime, ReduceOp, Sample, Timer, WorkResult,
+};
 pub use comm::{CommInfo, Communicator, CommunicatorBuilder};
 pub use failure::Failure;
 pub use hooks::{Hooks, OpInfo};

@@ -51,7 +51,6 @@ impl Profiler {
         {
             return Ok(running);
         }
-        config.warnings().iter().for_each(|text| warning!("{text}"));
         let profiler = Self::new(config);
         LIVE.lock().from_env = Arc::downgrade(&profiler.0);
         Ok(profiler)
@@ -174,9 +173,11 @@ impl ProfilerBuilder {
         self
     }
 
-    /// Starts the profiler.
+    /// Starts the profiler, and logs the settings' [warnings](Config::warnings).
     pub fn build(self) -> Profiler {
-        let Self { config, hooks, reporters } = self;
+        let Self { mut config, hooks, reporters } = self;
+        config.check_fields();
+        config.warnings().iter().for_each(|text| warning!("{text}"));
         let shared = config.enable.then(|| Shared::start(&config, hooks, reporters)).flatten();
         Profiler(Arc::new(Owner { registry: config.registry(), config, shared }))
     }

@@ -12,4 +12,4 @@ mod vocabulary;
 
 pub use job::Job;
 pub use sample::{PhaseTime, Sample};
-pub use vocabulary::{DType, OpKind, Phase, ReduceOp, SizeClass, Timer, WorkResult};
+pub use vocabulary::{DType, OpKind, ParseError, Phase, ReduceOp, SizeClass, Timer, WorkResult};

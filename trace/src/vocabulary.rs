@@ -3,6 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+/// Text that names none of a type's values. The message lists them.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(String);
+
 /// Defines an enum whose variants each have a stable code and a name.
 macro_rules! coded_enum {
     (
@@ -53,14 +58,15 @@ macro_rules! coded_enum {
         }
 
         impl FromStr for $name {
-            type Err = String;
+            type Err = ParseError;
 
             /// Case, `_` and `-` do not matter.
-            fn from_str(text: &str) -> Result<Self, String> {
+            fn from_str(text: &str) -> Result<Self, ParseError> {
                 let found = Self::ALL.iter().find(|value| letters(value.name()).eq(letters(text)));
                 found.copied().ok_or_else(|| {
                     let names: Vec<&str> = Self::ALL.iter().map(|value| value.name()).collect();
-                    format!("unknown {} {text:?}: expected one of {}", $what, names.join(", "))
+                    let (what, names) = ($what, names.join(", "));
+                    ParseError(format!("unknown {what} {text:?}: expected one of {names}"))
                 })
             }
         }
@@ -75,7 +81,7 @@ fn letters(text: &str) -> impl Iterator<Item = char> {
 coded_enum! {
     /// What an op does. Its element count means what it does in NCCL, as noted for each kind.
     OpKind, "op" {
-        /// A collective that has no kind of its own here.
+        /// A collective that has no kind of its own here. Its tag is its name.
         Other = 0 => "other",
         /// The count is that of the whole buffer.
         AllReduce = 1 => "allreduce",
@@ -301,7 +307,7 @@ mod tests {
     fn names_parse_however_they_are_spelled() {
         assert_eq!(" All_Reduce".parse(), Ok(OpKind::AllReduce));
         assert_eq!("reducescatter".parse(), Ok(OpKind::ReduceScatter));
-        assert!("f33".parse::<DType>().unwrap_err().contains("f32, f64"));
+        assert!("f33".parse::<DType>().unwrap_err().to_string().contains("f32, f64"));
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long)]
     ranks: Option<u32>,
     /// How many training steps.
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 100, value_parser = steps)]
     steps: u64,
     /// host, cuda, nccl or mpi.
     #[arg(long, default_value = "host")]
@@ -58,6 +58,10 @@ pub struct Args {
     /// How long one op may take [default: the setting, else 2s].
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
+}
+
+fn steps(text: &str) -> Result<u64, &'static str> {
+    text.parse().ok().filter(|&steps| steps > 0).ok_or("expected a whole number above 0")
 }
 
 pub fn run(args: Args) -> Result<Exit> {

@@ -72,7 +72,10 @@ fn replace(
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(folder)
         // Without the draft's name, which means nothing to the user.
-        .map_err(|error| io::Error::from(error.kind()))?;
+        .map_err(|error| match error.kind() {
+            ErrorKind::NotFound => io::Error::other("no file can be made in its folder"),
+            kind => kind.into(),
+        })?;
     stream(draft.as_file_mut(), fill)?;
     if let Some(permissions) = kept {
         draft.as_file().set_permissions(permissions)?;

@@ -73,9 +73,10 @@ impl Plan {
         if launcher.is_none() && !(1..=MOST_LOCAL_RANKS).contains(&size) {
             bail!("{size} ranks: expected 1 to {MOST_LOCAL_RANKS} on one machine");
         }
-        let (config, role) = (Config::from_env()?, env::var(ROLE).ok());
+        let (mut config, role) = (Config::from_env()?, env::var(ROLE).ok());
+        let warnings = config.take_warnings();
         if role.is_none() && launcher.as_ref().is_none_or(|launcher| launcher.rank == 0) {
-            config.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+            warnings.iter().for_each(|warning| log::warn!("{warning}"));
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Ok(Self {

@@ -77,6 +77,8 @@ impl Args {
     /// The settings under which the calls are made.
     pub fn config(&self) -> Result<Config> {
         let mut config = Config::from_env()?;
+        // The launch shows them, once for all ranks.
+        config.take_warnings();
         if let Some(out) = &self.out {
             (config.enable, config.call_log, config.dir) = (true, true, Some(out.clone()));
         }

@@ -63,7 +63,8 @@ fn a_path_in_another_encoding_is_refused_rather_than_changed() {
 fn unknown_keys_warn_with_the_nearest() {
     let file = "timout = \"1s\"\n[library.mccl]\nweight = 3\n[libary.x]\nsampling_weight = 2\n";
     let config = load(file, &[]).unwrap();
-    let expected = [(1, "timeout"), (3, "library.mccl.sampling_weight"), (5, "sampling_weight")];
+    let expected =
+        [(1, "timeout"), (3, "library.mccl.sampling_weight"), (5, "library.x.sampling_weight")];
     assert_eq!(config.warnings().len(), expected.len());
     for (warning, (line, nearest)) in config.warnings().iter().zip(expected) {
         assert!(warning.contains(&format!(":{line}: ")) && warning.ends_with(nearest), "{warning}");
@@ -75,5 +76,18 @@ fn what_is_not_a_settings_file_is_refused() {
     for path in ["/no/such/file.toml", "/", "/dev/zero"] {
         let error = Config::from_vars(&[("COLLSCOPE_CONFIG", path)]).unwrap_err().to_string();
         assert!(error.starts_with(&format!("COLLSCOPE_CONFIG={path:?}: ")), "{error}");
+    }
+}
+
+#[test]
+fn advice_on_a_librarys_table_never_changes_every_library() {
+    for (file, advice) in [
+        ("[mccl]\nsampling_weight = 2", "library.mccl.sampling_weight"),
+        ("[library]\nstep_interval = 2", "library.<name>.step_interval"),
+        ("[[library]]\nname = 'mccl'", "library.<name>.sampling_weight"),
+        ("[library.mccl]\ntimeout = 2", "timeout, above the first table"),
+    ] {
+        let config = load(file, &[]).unwrap();
+        assert!(config.warnings()[0].ends_with(advice), "{:?}", config.warnings());
     }
 }

@@ -120,3 +120,42 @@ fn the_manual_lists_every_setting_with_its_default() {
     let example = page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
     assert_eq!(load(example, &[]).unwrap().warnings(), [""; 0]);
 }
+
+#[test]
+fn a_variable_that_is_nearly_a_librarys_points_to_it() {
+    for typed in [
+        "COLLSCOPE_LIBRARY_MCCL_SAMPLING_WEIGHT",
+        "COLLSCOPE_MCCL_SAMPLING_WEIGHT",
+        "MCCL_CTRAN_ALGO_PROFILING_SAMPLE_WEIGHT",
+    ] {
+        let config = Config::from_vars(&[(typed, "3")]).unwrap();
+        assert!(config.warnings()[0].ends_with(MCCL_WEIGHT), "{:?}", config.warnings());
+    }
+    let theirs = Config::from_vars(&[("NCCL_CTRAN_ALGO_PROFILING_ENABLED", "1")]).unwrap();
+    assert_eq!(theirs.warnings(), [""; 0]);
+}
+
+#[test]
+fn an_algorithm_that_only_ctran_has_is_a_warning() {
+    let config = Config::from_vars(&[("NCCL_ALLGATHER_ALGO", "ctpipeline")]).unwrap();
+    assert!(config.allgather_algo.is_none() && config.warnings()[0].contains("ctpipeline"));
+    assert!(Config::from_vars(&[("NCCL_ALLGATHER_ALGO", "rnig")]).is_err());
+}
+
+#[test]
+fn a_dump_file_that_ranks_would_share_is_a_warning() {
+    let warnings =
+        |path| Config::from_vars(&[("COLLSCOPE_DUMP_FILE", path)]).unwrap().warnings().len();
+    assert_eq!(["x.dump", "{host}.dump", "{rank}.dump"].map(warnings), [1, 1, 0]);
+}
+
+#[test]
+fn a_bad_rank_is_named() {
+    let error = |rank, size| {
+        let vars = [("COLLSCOPE_RANK", rank), ("COLLSCOPE_WORLD_SIZE", size)];
+        Config::from_vars(&vars).unwrap_err().to_string()
+    };
+    assert_eq!(error("2", "2"), "COLLSCOPE_RANK=\"2\": expected a number from 0 to 1");
+    assert!(error("x", "2").starts_with("COLLSCOPE_RANK=\"x\""));
+    assert!(error("0", "0").starts_with("COLLSCOPE_WORLD_SIZE=\"0\""));
+}

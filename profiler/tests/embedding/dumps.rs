@@ -116,3 +116,12 @@ fn snapshots_follow_a_running_job_at_their_interval() {
         seen.len() > 3
     });
 }
+
+#[test]
+fn fields_that_are_set_in_code_are_checked_when_the_profiler_starts() {
+    let mut config = config(&[]);
+    (config.allreduce_algo, config.dump_file) = (Some("Ring".into()), Some("{bogus}".into()));
+    let profiler = collscope_profiler::Profiler::builder(config).build();
+    assert_eq!(profiler.config().allreduce_algo.as_deref(), Some("ring"));
+    assert_eq!((&profiler.config().dump_file, logged("\"{bogus}\"").len()), (&None, 1));
+}
