@@ -9,6 +9,7 @@ use collscope_config::Launcher;
 use collscope_profiler::Profiler;
 
 use crate::comm::Lineage;
+use crate::set_up::SetUp;
 use crate::transport::{Setup, Transport};
 use crate::{Backend, Comm, Error};
 
@@ -123,6 +124,7 @@ impl CommBuilder {
     }
 
     /// Waits for the other ranks, and connects to them.
+    #[track_caller]
     pub fn connect(self) -> Result<Comm, Error> {
         self.connect_one(Launcher::detect(), false)
     }
@@ -149,6 +151,7 @@ impl CommBuilder {
         })
     }
 
+    #[track_caller]
     fn connect_one(self, launcher: Option<Launcher>, threads: bool) -> Result<Comm, Error> {
         let place = self.place.or_else(|| launcher.as_ref().and_then(|l| Some((l.rank, l.size?))));
         if let Some((rank, size)) = place.filter(|(rank, size)| rank >= size) {
@@ -177,7 +180,9 @@ impl CommBuilder {
         if setup.timeout.is_zero() {
             return Err(Error::invalid("the timeout must be above 0"));
         }
-        let transport = open(self.backend, &setup)?;
+        let set_up = SetUp::begin("connect", &setup.profiler);
+        let transport = open(self.backend, &setup)
+            .inspect_err(|error| set_up.failed_to_connect(&setup, &library, error))?;
         let lineage = Lineage {
             backend: self.backend,
             library,

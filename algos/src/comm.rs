@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use crate::menu::Menu;
 use crate::request::{Request, Shape};
+use crate::set_up::SetUp;
 use crate::transport::{Identity, Region, Transport};
 use crate::{Algo, Backend, Buffer, Call, CommBuilder, Element, Error, ErrorKind};
 use crate::{Input, Output, Work};
@@ -50,6 +51,7 @@ impl Comm {
     }
 
     /// Connects all the ranks that mpirun, srun, torchrun or `collscope` started, on `host`.
+    #[track_caller]
     pub fn from_env() -> Result<Self, Error> {
         Self::builder().connect()
     }
@@ -226,9 +228,12 @@ impl Comm {
     /// Splits the ranks by `color` into new communicators, each ordered by `key` and then by rank.
     ///
     /// It is a collective. A rank with no color joins none. The name may be empty.
+    #[track_caller]
     pub fn split(&self, name: &str, color: Option<u32>, key: i64) -> Result<Option<Self>, Error> {
-        let (Some(transport), Some(color)) = (self.transport.split(name, color, key)?, color)
-        else {
+        let set_up = SetUp::begin("split", self.profiler());
+        let part = self.recorder.splitting(|| self.transport.split(name, color, key));
+        let part = part.inspect_err(|error| set_up.failed(&self.recorder, error))?;
+        let (Some(transport), Some(color)) = (part, color) else {
             self.recorder.split_without_joining(key);
             return Ok(None);
         };

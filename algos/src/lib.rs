@@ -19,6 +19,7 @@ mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;
 mod request;
+mod set_up;
 mod transport;
 mod view;
 mod work;

@@ -14,6 +14,8 @@ use super::simd::Span;
 use super::wait::Pace;
 use crate::{Error, ErrorKind};
 
+const NAMED_RANKS: usize = 8;
+
 pub struct Endpoint {
     pub rank: usize,
     pub size: usize,
@@ -28,6 +30,8 @@ pub struct Endpoint {
     pub arena: Arc<Arena>,
     /// Each rank's seat in the arena.
     pub seats: Box<[u32]>,
+    /// The global rank of each rank; empty until the ranks have met.
+    pub members: Vec<u32>,
     pub name: String,
     pub timeout: Duration,
     /// Whether this rank's `Cause` has been written.
@@ -57,6 +61,7 @@ impl Endpoint {
             unrecorded: AtomicU64::new(0),
             arena,
             seats,
+            members: Vec::new(),
             name: name.into(),
             timeout,
             offered: Mutex::new(false),
@@ -118,7 +123,7 @@ impl Endpoint {
     pub fn offer_cause(&self, error: &Error) -> Error {
         let mut offered = self.offered.lock();
         if !std::mem::replace(&mut *offered, true) {
-            let (cause, text) = (&self.me().cause, error.message());
+            let (cause, text) = (&self.me().cause, self.with_global_ranks(error));
             let text = &text.as_bytes()[..text.floor_char_boundary(cause.text.len())];
             cause.text.iter().zip(text).for_each(|(to, &byte)| to.store(byte, Relaxed));
             cause.len.store(text.len() as u32, Relaxed);
@@ -129,6 +134,19 @@ impl Endpoint {
             let _ = first.compare_exchange(0, self.rank as u32 + 1, SeqCst, SeqCst);
         }
         self.failure().expect("a cause has been offered")
+    }
+
+    /// An error counts ranks within its communicator. Where the job's numbers differ, it adds them.
+    fn with_global_ranks(&self, error: &Error) -> String {
+        let global = |&rank: &u32| Some((rank, *self.members.get(rank as usize)?));
+        let pairs: Vec<(u32, u32)> = error.ranks().iter().filter_map(global).collect();
+        if pairs.iter().all(|(rank, global)| rank == global) {
+            return error.message().to_owned();
+        }
+        let named =
+            pairs.iter().map(|(rank, global)| format!("its rank {rank} is global {global}"));
+        let more = if pairs.len() > NAMED_RANKS { ", ..." } else { "" };
+        format!("{error} ({}{more})", Vec::from_iter(named.take(NAMED_RANKS)).join(", "))
     }
 
     /// Gives up this rank's collectives from `ticket` on, and all that it has not issued.

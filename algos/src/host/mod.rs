@@ -56,8 +56,6 @@ const SHARE_FROM: usize = 16 << 10;
 pub(crate) struct Host {
     end: Arc<Endpoint>,
     id: u64,
-    /// The global rank of each rank.
-    members: Vec<u32>,
     worker: OnceLock<Result<Worker, Error>>,
 }
 
@@ -94,8 +92,9 @@ impl Host {
         Ok(Self::new(end, all[0].id, all.iter().map(|rank| rank.global_rank as u32).collect()))
     }
 
-    fn new(end: Endpoint, id: u64, members: Vec<u32>) -> Self {
-        Self { end: Arc::new(end), id, members, worker: OnceLock::new() }
+    fn new(mut end: Endpoint, id: u64, members: Vec<u32>) -> Self {
+        end.members = members;
+        Self { end: Arc::new(end), id, worker: OnceLock::new() }
     }
 
     /// # Safety
@@ -190,7 +189,7 @@ fn exchange_bytes(end: &Endpoint, own: &[u8], purpose: Purpose) -> Result<Vec<u8
 impl Transport for Host {
     fn identity(&self) -> Identity {
         let (rank, size, members) =
-            (self.end.rank as u32, self.end.size as u32, self.members.clone());
+            (self.end.rank as u32, self.end.size as u32, self.end.members.clone());
         Identity { id: self.id, rank, size, device: None, members: Some(members), stream: None }
     }
 
@@ -287,7 +286,7 @@ impl Transport for Host {
         child.pace.crowded = end.pace.crowded;
         let mut id = DefaultHasher::new();
         (self.id, offset).hash(&mut id);
-        let members = ranks.iter().map(|&rank| self.members[rank]).collect();
+        let members = ranks.iter().map(|&rank| end.members[rank]).collect();
         Ok(Some(Arc::new(Self::new(child, id.finish(), members))))
     }
 

@@ -80,7 +80,8 @@ impl fmt::Display for Signature {
         if let (true, Some(reduction)) = (kind.reduces(), ReduceOp::from_code(self.field(50, 3))) {
             write!(f, ", {reduction}")?;
         }
-        if kind.has_root() {
+        // A root that was refused may not have fitted its field.
+        if kind.has_root() && !self.is_refused() {
             write!(f, ", root {}", self.field(53, 6))?;
         }
         let algo = Algo::ALL.get(usize::from(self.field(59, 3)));

@@ -206,3 +206,15 @@ fn a_shared_buffer_keeps_its_contents_and_its_use_after_a_failed_op() {
         assert_eq!(buffer.to_vec().unwrap(), vec![8; 5000]);
     });
 }
+
+#[test]
+fn an_error_gives_the_global_rank_where_that_differs() {
+    on_each(&world(3), |world| {
+        let reversed = world.split("dp", Some(0), -i64::from(world.rank())).unwrap().unwrap();
+        if world.rank() != 0 {
+            let error = reversed.run(Call::barrier().timeout(BRIEF)).unwrap_err();
+            assert_says(&error, &["never called it", "its rank 2 is global 0"]);
+        }
+        world.barrier().unwrap();
+    });
+}

@@ -128,8 +128,9 @@ fn refused_calls_are_recorded_and_the_job_goes_on() {
         comm.barrier().unwrap();
     });
     for rank in job.ranks() {
-        let complete: Vec<_> = rank.ops.iter().map(|op| op.state.is_complete()).collect();
-        assert_eq!(complete, [false, false, false, true]);
+        let states: Vec<_> = rank.ops.iter().map(|op| op.state).collect();
+        assert_eq!(states[..3], [OpState::Refused; 3]);
+        assert_eq!(states[3..], [OpState::Ended(WorkResult::Success)]);
     }
 }
 

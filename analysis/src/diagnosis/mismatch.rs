@@ -183,7 +183,7 @@ fn describe(scene: &Scene, lane: usize, position: u64, explain: bool) -> Option<
     let votes: Vec<Vote> = seats.filter_map(|seat| Some((seat, seat.at(position)?))).collect();
     let sides = sides(scene, &votes);
     let (usual, usual_op) = *sides.first()?.1.first()?;
-    let number = words::number(index.rank(usual.rank), usual_op);
+    let number = index.rank(usual.rank).number_of(usual_op);
     let place = format!("#{number} on {}", words::comm(index, lane));
     let globals = |votes: &[Vote]| index.globals(votes.iter().map(|vote| vote.0.rank));
     let mut harmless = votes.iter().all(|vote| vote.1.state.is_complete());

@@ -53,7 +53,7 @@ impl<'a> Shift<'a> {
             (false, 1) => "made an extra call,".to_owned(),
             (false, calls) => format!("made {calls} extra calls from"),
         };
-        let (number, call) = (words::number(index.rank(rank), op), words::call(index, rank, op));
+        let (number, call) = (index.rank(rank).number_of(op), words::call(index, rank, op));
         let line = format!(
             "it seems that {} {what} #{number}: {call}{}",
             words::ranks(odd),

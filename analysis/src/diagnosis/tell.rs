@@ -77,10 +77,10 @@ fn waiting(scene: &Scene, ranks: usize, op: Option<&OpRecord>, waited: Option<i6
         (OpState::Ended(WorkResult::Timeout), _) => format!("timed out{after}"),
         (state, _) if has_failed(state) => format!("failed{after}"),
         (state, _) if is_unreported(state) => "issued it".to_owned(),
-        (_, Some(ns)) => {
+        (_, Some(ns @ 1..)) => {
             format!("{} waited {}", words::agree(ranks, "has", "have"), words::time(ns))
         }
-        (_, None) => format!("{} in it", words::agree(ranks, "waits", "wait")),
+        _ => format!("{} in it", words::agree(ranks, "waits", "wait")),
     }
 }
 

@@ -152,8 +152,10 @@ pub struct Finding {
     pub culprits: Vec<u32>,
     /// The global ranks that it cannot choose between, sorted.
     pub suspects: Vec<u32>,
-    /// The communicator's name or id, if it is about one.
+    /// The communicator's id, if it is about one.
     pub comm: Option<String>,
+    /// That communicator's name, which others may share.
+    pub comm_name: Option<String>,
     /// The op's number as the summary gives it, if it is about one.
     pub seq: Option<u64>,
 }
@@ -167,6 +169,7 @@ impl Finding {
             culprits: Vec::new(),
             suspects: Vec::new(),
             comm: None,
+            comm_name: None,
             seq: None,
         }
     }

@@ -62,12 +62,6 @@ pub(super) fn who(index: &Index, of: &[usize]) -> String {
     if parts.is_empty() { ranks } else { format!("{ranks} ({})", parts.join(", ")) }
 }
 
-/// An op's number. PyTorch's users know its own; the others' counters do not count ops.
-pub(super) fn number(rank: &Rank, op: &OpRecord) -> u64 {
-    let torch = matches!(rank.source, Source::TorchDump | Source::TorchWatchdog);
-    op.op_count.filter(|_| torch).unwrap_or(op.seq)
-}
-
 pub(super) fn kind(op: &OpRecord) -> &str {
     match op.call.kind {
         OpKind::Other => op.call.name.as_deref().unwrap_or("op"),
@@ -83,7 +77,7 @@ pub(super) fn op(index: &Index, rank: usize, op: &OpRecord) -> String {
         OpKind::Recv => format!(" from {}", place(index, record, op, op.call.peer)),
         _ => String::new(),
     };
-    format!("{} #{}{peer}", kind(op), number(record, op))
+    format!("{} #{}{peer}", kind(op), record.number_of(op))
 }
 
 /// `allreduce #12 on "dp"`.
@@ -120,6 +114,7 @@ pub(super) fn call(index: &Index, rank: usize, op: &OpRecord) -> String {
     let mut text = kind(op).to_owned();
     match (call.count, call.dtype) {
         _ if call.kind == OpKind::Barrier => {}
+        (Some(0), _) if call.kind == OpKind::Other => {}
         (Some(count), Some(dtype)) => text += &format!(" of {count} {dtype}"),
         (Some(count), None) => text += &format!(" of {count} elements"),
         (None, Some(dtype)) => text += &format!(" of {dtype}"),
@@ -187,8 +182,10 @@ pub(super) fn by_text(
 impl Finding {
     /// Says which op the finding is about.
     pub(super) fn about(mut self, index: &Index, seat: &Seat, op: Option<&OpRecord>) -> Self {
-        self.comm = Some(index.comm_of(seat.lane).label().to_owned());
-        self.seq = op.map(|op| number(index.rank(seat.rank), op));
+        let comm = index.comm_of(seat.lane);
+        self.comm = Some(comm.id.to_string());
+        self.comm_name = comm.name.as_deref().map(str::to_owned);
+        self.seq = op.map(|op| index.rank(seat.rank).number_of(op));
         self
     }
 }

@@ -21,6 +21,7 @@ pub fn state_name(state: OpState) -> &'static str {
         OpState::Started => "started",
         OpState::Ended(result) => result.name(),
         OpState::Late => "late",
+        OpState::Refused => "refused",
     }
 }
 

@@ -1,7 +1,7 @@
 //! Figures and names as the text, the live view and the page all word them.
 
 use collscope_analysis::stats::{CommGroup, Kind, Position};
-use collscope_trace::job::{Liveness, OpRecord, OpState, Rank, Source, Time};
+use collscope_trace::job::{Liveness, OpRecord, OpState, Rank, Time};
 use collscope_trace::text::{self, printable};
 use collscope_trace::{Job, OpKind, Phase, WorkResult};
 
@@ -123,10 +123,9 @@ pub fn group_title(job: &Job, group: &CommGroup) -> String {
     }
 }
 
-/// Such as `allreduce #1207`, numbered as the verdict numbers it: in PyTorch's way for its files.
+/// Such as `allreduce #1207`.
 pub fn op(rank: &Rank, op: &OpRecord) -> String {
-    let torch = matches!(rank.source, Source::TorchDump | Source::TorchWatchdog);
-    let number = op.op_count.filter(|_| torch).unwrap_or(op.seq);
+    let number = rank.number_of(op);
     match (op.call.kind, &op.call.name) {
         (OpKind::Other, Some(own)) => format!("{} #{number}", clip(own, 24)),
         (kind, _) => format!("{kind} #{number}"),

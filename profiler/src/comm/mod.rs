@@ -171,6 +171,18 @@ impl Communicator {
         self.state().inspect(|state| state.log(Entry::Deregister, &[address]));
     }
 
+    /// Runs a split of this communicator, during which the record shows that the rank waits in one.
+    /// A split takes no place among the collectives, so report one that fails as an op.
+    pub fn splitting<T, E>(&self, split: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        let Some(state) = self.state() else { return split() };
+        let header = state.view.header;
+        header.splitting.set(state.clock.ticks());
+        let outcome = split();
+        header.splitting.set(0);
+        header.splits.publish(header.splits.get() + u64::from(outcome.is_ok()));
+        outcome
+    }
+
     /// Notes in the call log a split of this communicator in which this rank joined no part.
     pub fn split_without_joining(&self, key: i64) {
         self.state().inspect(|state| state.log(Entry::SplitAway, &[key as u64]));

@@ -186,10 +186,12 @@ impl CommState {
         let message = match (result, op, what.as_deref()) {
             (WorkResult::Timeout, Some(op), Some(what)) => {
                 let (args, clock) = (OpArgs::unpack(op.args), &self.recorder.clock);
-                let waited =
-                    text::duration(clock.scale.ns(clock.ticks().saturating_sub(args.begin)));
-                let limit = text::duration(args.timeout_ms.saturating_mul(1_000_000));
-                format!("{what} timed out after {waited} (limit {limit})")
+                let waited = clock.scale.ns(clock.ticks().saturating_sub(args.begin));
+                let limit = args.timeout_ms.saturating_mul(1_000_000);
+                // A library may fail an op at once, for a timeout that came before it.
+                let how = if waited < limit / 2 { "was given up" } else { "timed out" };
+                let [waited, limit] = [waited, limit].map(text::duration);
+                format!("{what} {how} after {waited} (limit {limit})")
             }
             (WorkResult::Timeout, ..) => "an op timed out".to_owned(),
             (_, _, Some(what)) => format!("{what} failed with code {code}"),
@@ -226,10 +228,12 @@ impl CommState {
         let args = OpArgs::unpack(op.args);
         let [_, tag, site] = args.label_numbers().map(label::describe);
         let mut text = short_name(&args);
-        if let Some(dtype) = args.dtype().filter(|_| args.kind() != OpKind::Barrier) {
+        let is_other = args.kind() == OpKind::Other;
+        let has_data = args.kind() != OpKind::Barrier && !(is_other && args.count == 0);
+        if let Some(dtype) = args.dtype().filter(|_| has_data) {
             let _ = write!(text, " of {} {dtype}", args.count);
         }
-        let _ = tag.map(|tag| write!(text, " tagged {tag:?}"));
+        let _ = tag.filter(|_| !is_other).map(|tag| write!(text, " tagged {tag:?}"));
         let _ = site.map(|site| write!(text, " at {}", printable(&site)));
         let _ = op.phase().map(|phase| write!(text, " in its {phase} phase"));
         let _ = op
@@ -252,6 +256,10 @@ fn short_name(args: &OpArgs) -> String {
     match (args.kind(), args.peer()) {
         (OpKind::Send, Some(peer)) => format!("send #{} to {peer}", args.seq),
         (OpKind::Recv, Some(peer)) => format!("recv #{} from {peer}", args.seq),
+        (OpKind::Other, _) => {
+            let tag = label::describe(args.label_numbers()[1]);
+            format!("{} #{}", printable(tag.as_deref().unwrap_or("op")), args.seq)
+        }
         (kind, _) => format!("{kind} #{}", args.seq),
     }
 }

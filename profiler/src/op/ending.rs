@@ -92,7 +92,8 @@ impl Live {
         } else {
             self.note_failure(result, end)
         });
-        if end.observed {
+        let observed = end.observed || end.refused;
+        if observed {
             ending = ending.and(Ending::OBSERVED);
         }
         if self.flags.has(Flags::TRACED) {
@@ -101,7 +102,7 @@ impl Live {
         }
         if let (Some(place), Some(log)) = (self.logged, &state.recorder.call_log) {
             let outcome =
-                calls::outcome(result, completed, end.observed, started + running - self.begin);
+                calls::outcome(result, completed, observed, started + running - self.begin);
             let start = if recorded_start == 0 { 0 } else { started };
             log.end(place, if completed { start } else { u64::from(end.code as u32) }, outcome);
         }

@@ -123,12 +123,14 @@ pub enum OpState {
     Ended(WorkResult),
     /// It timed out, and then finished after all.
     Late,
+    /// Every rank refused it for its arguments, and went on.
+    Refused,
 }
 
 impl OpState {
-    /// Whether the op is known to have done its work.
+    /// Whether the op is known to be over, with no rank left waiting in it.
     pub fn is_complete(self) -> bool {
-        matches!(self, Self::Ended(WorkResult::Success) | Self::Late)
+        matches!(self, Self::Ended(WorkResult::Success) | Self::Late | Self::Refused)
     }
 }
 

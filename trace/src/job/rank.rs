@@ -163,6 +163,13 @@ impl Rank {
         }
     }
 
+    /// An op's number as people know it: PyTorch's own in its files, else its `seq`. The other
+    /// sources' counters do not count ops.
+    pub fn number_of(&self, op: &OpRecord) -> u64 {
+        let torch = matches!(self.source, Source::TorchDump | Source::TorchWatchdog);
+        op.op_count.filter(|_| torch).unwrap_or(op.seq)
+    }
+
     /// The membership that an op was issued on.
     pub fn member_of(&self, op: &OpRecord) -> &Member {
         &self.members[op.member as usize]

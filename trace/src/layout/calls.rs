@@ -63,7 +63,8 @@ impl Entry {
 }
 
 /// How an op ended: `result + 1 | completed << 8 | observed << 9 | ticks since begin << 10`.
-/// The word is 0 until then. An op that did not complete has its error code in place of its start.
+/// The word is 0 until then. An op that did not complete has its error code in place of its start,
+/// and is `observed` if it was refused.
 #[inline]
 pub fn outcome(result: WorkResult, completed: bool, observed: bool, ticks: u64) -> u64 {
     let flags = u64::from(completed) << 8 | u64::from(observed) << 9;

@@ -76,7 +76,11 @@ pub struct CommHeader {
     pub capacity: AtomicU64,
     /// The size of its table of rows, which grows with the kinds of op.
     pub row_words: AtomicU64,
-    reserved: [AtomicU64; 9],
+    /// The splits of it that this rank has finished.
+    pub splits: AtomicU64,
+    /// When the split that this rank is in began, in ticks; else 0.
+    pub splitting: AtomicU64,
+    reserved: [AtomicU64; 7],
     /// The library that owns it.
     pub library: Text<8>,
     /// Its name.

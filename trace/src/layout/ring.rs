@@ -103,7 +103,7 @@ impl Ending {
     pub const ENDED: Self = Self(1 << 10);
     /// The op did its work, in time or not.
     pub const COMPLETED: Self = Self(1 << 11);
-    /// The end time is only when the host noticed.
+    /// The end time is only when the host noticed. On an op that failed: it was refused.
     pub const OBSERVED: Self = Self(1 << 12);
 
     /// Both sets of flags.

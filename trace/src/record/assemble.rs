@@ -5,6 +5,7 @@ use std::path::Path;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call_log::{self, CallLog};
+use super::consensus::{self, Splits};
 use super::decode::{RingReader, SampleReader, comm_views};
 use super::file::RecordFile;
 use super::seats::{Seat, seats};
@@ -32,6 +33,7 @@ struct Assembly<'a> {
     /// The counts per peer that each process may add.
     peer_budget: usize,
     drafts: Vec<Draft>,
+    splits: Vec<Splits>,
 }
 
 pub(super) fn assemble(
@@ -47,7 +49,8 @@ pub(super) fn assemble(
     let last_ops = fit_budget(&mut seats, options);
     let peer_budget =
         options.op_budget.map_or(usize::MAX, |ops| ops.saturating_mul(8) / run.len().max(1));
-    let mut assembly = Assembly { job, options, last_ops, peer_budget, drafts: Vec::new() };
+    let (drafts, splits) = Default::default();
+    let mut assembly = Assembly { job, options, last_ops, peer_budget, drafts, splits };
     let mut places = vec![Places::default(); run.len()];
     let comms = run.iter().flat_map(|process| &process.comms);
     let known =
@@ -61,6 +64,7 @@ pub(super) fn assemble(
         assembly.add_process(process, places);
         progress(&process.path);
     }
+    let mut ranks = Vec::new();
     for Draft { mut rank, mut ops, mut events } in assembly.drafts {
         ops.sort_by_key(|&(ticks, _)| ticks);
         events.sort_by_key(|&(ticks, _)| ticks);
@@ -68,8 +72,11 @@ pub(super) fn assemble(
             |(ticks, event)| Event { ops_before: ops.partition_point(|op| op.0 < ticks), ..event };
         rank.events = events.into_iter().map(placed).collect();
         rank.ops = ops.into_iter().map(|(_, op)| op).collect();
-        assembly.job.add_rank(rank);
+        ranks.push(rank);
     }
+    consensus::mark_refusals(&mut ranks);
+    consensus::add_stuck_splits(&mut ranks, &assembly.splits);
+    ranks.into_iter().for_each(|rank| assembly.job.add_rank(rank));
 }
 
 /// Leaves out quiet communicators if the budget demands it, and gives the ops to read of each.
@@ -183,6 +190,10 @@ impl Assembly<'_> {
             let Some(&(draft, index)) = places.get(&facts.serial) else { continue };
             let members = view.members.iter().filter(|_| CommFacts::has_members(view.header));
             self.describe((draft, index), view.header.name.get(), members.map(Wire::get));
+            if with_ops {
+                let (finished, since) = reader.splits(&view);
+                self.splits.push(Splits { rank: draft, member: index, finished, since });
+            }
             let draft = &mut self.drafts[draft];
             let mut member = draft.rank.members[index].clone();
             let mut ops = reader.read(&view, self.last_ops, &mut member);

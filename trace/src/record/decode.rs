@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::CommFacts;
 use super::ops::{Calls, NameTable, op_state, set_counts};
 use super::wall_clock::WallClock;
-use crate::job::{History, Latency, Member, OpRecord, Row};
+use crate::job::{History, Latency, Member, OpRecord, Row, Time};
 use crate::layout::{
     BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, Names, OP_WORDS, OpArgs, Overlay,
     RowBlock, SampleRing, SampleWords, Section, Wire, bucket_floor, comm_flags, row_index,
@@ -51,6 +51,12 @@ impl<'a> RingReader<'a> {
 
     pub fn rows(&self, view: &CommView<'_>) -> Vec<Row> {
         rows(self.image, view, &self.names)
+    }
+
+    /// How many splits the rank has finished, and when the one that it is in began.
+    pub fn splits(&self, view: &CommView<'_>) -> (u64, Option<Time>) {
+        let (finished, since) = (view.header.splits.observe(), view.header.splitting.get());
+        (finished, self.clock.time(since).filter(|_| since != 0))
     }
 
     /// Fills in a member, and gives its last `most` ops with the ticks at which they began.

@@ -2,6 +2,7 @@
 
 mod assemble;
 mod call_log;
+mod consensus;
 mod copy;
 mod decode;
 mod file;

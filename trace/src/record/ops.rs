@@ -36,7 +36,8 @@ impl NameTable {
         call.reduction = args.reduction();
         call.peer = args.peer();
         call.algo = self.label(algo);
-        call.tag = self.label(tag);
+        *(if call.kind == OpKind::Other { &mut call.name } else { &mut call.tag }) =
+            self.label(tag);
         call.stack = self.get(site).map(frame);
         call.stream = (args.what & OpArgs::HAS_STREAM != 0).then_some(args.stream);
         call.timeout_ms = Some(args.timeout_ms);

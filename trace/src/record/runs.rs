@@ -28,6 +28,17 @@ pub(super) fn choose(
         (wanted, has_comms(run), run.last().map(|process| process.start_ns))
     });
     let chosen = runs.pop().unwrap_or_default();
+    let took_part = chosen.iter().filter(|process| !process.comms.is_empty());
+    let ended = took_part.map(|process| process.heartbeat_ns).max().unwrap_or(u64::MAX);
+    let later = runs.iter().flatten().chain(&chosen).filter(|process| {
+        process.comms.is_empty() && process.launcher_rank.is_some() && process.start_ns > ended
+    });
+    if let (count @ 1.., None) = (later.count(), nonce) {
+        warn(format!(
+            "after this run ended, {count} more ranks started and made no communicator: a \
+             restart may have failed while connecting"
+        ));
+    }
     runs.retain(|run| has_comms(run));
     if !runs.is_empty() && nonce.is_none() {
         let named: Vec<String> =

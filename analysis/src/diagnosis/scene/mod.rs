@@ -48,6 +48,8 @@ pub(super) struct Stance<'a> {
     pub behind: bool,
     /// Only a count shows that, and only for a few ops, which may be broadcasts that need not wait.
     pub barely_behind: bool,
+    /// It may have made more calls than its record has.
+    open_ended: bool,
     /// Its first op that timed out or failed.
     pub failure: Option<&'a OpRecord>,
     /// Its ops from here on were issued after that.
@@ -145,6 +147,7 @@ impl<'i, 'a> Scene<'i, 'a> {
         let open_ended: Vec<bool> = (scene.ranks.iter().zip(records))
             .map(|(stance, rank)| stance.behind || (view == View::Rehearsed && unsettled(rank)))
             .collect();
+        scene.ranks.iter_mut().zip(&open_ended).for_each(|(stance, &is)| stance.open_ended = is);
         scene.blocked = match view {
             View::Recorded => reach::behind_absences(index, &open_ended),
             View::Rehearsed => reach::one_at_a_time(index, &open_ended),

@@ -243,7 +243,7 @@ impl<'s> Entries<'s> {
             let [function, file, line] = parts(frame);
             let line = tree.int(line).and_then(|line| u32::try_from(line).ok()).unwrap_or(0);
             Frame {
-                function: name(tree, function),
+                function: name(tree, function).filter(|function| !function.is_empty()),
                 file: name(tree, file).unwrap_or_default(),
                 line,
             }
