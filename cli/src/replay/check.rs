@@ -1,16 +1,71 @@
 //! Checks the ranks against each other.
 
-use collscope_analysis::diagnosis::{Diagnosis, Verdict, check_calls};
-use collscope_trace::Job;
-use collscope_trace::job::{OpRecord, Time};
+use collscope_analysis::diagnosis::{Diagnosis, Verdict, check_calls, diagnose};
+use collscope_trace::job::{Liveness, OpRecord, OpState, Rank, Source, Time};
+use collscope_trace::{Job, WorkResult};
+use rustc_hash::FxHashMap;
 
 use super::ledger::Ledger;
 
 /// Whether the calls would run, and the job that this is true of.
 ///
+/// The ranks' calls also end unevenly when a job is interrupted, or gives up. Our own records say
+/// which it was, and the calls at the ragged end are then no fault of the ranks that made them.
+pub fn check(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
+    let is_ours = |rank: &Rank| matches!(rank.source, Source::Collscope | Source::CallLog);
+    if !job.ranks().iter().all(is_ours) {
+        return check_in_order(job, ledger);
+    }
+    let recorded = diagnose(&job);
+    let hung = recorded.verdict.is_fault() && recorded.verdict != Verdict::Straggler;
+    let mut job = job.into_builder();
+    for rank in job.ranks_mut().iter_mut().filter(|rank| rank.liveness != Liveness::Exited) {
+        // The ranks of a hung job have no more calls to make. Others may have had.
+        rank.may_be_stale = !hung;
+        if hung && rank.liveness == Liveness::Alive {
+            rank.liveness = Liveness::Unknown;
+        }
+    }
+    let (job, by_calls) = check_in_order(job.finish(), ledger);
+    if !hung || !by_calls.verdict.is_fault() {
+        return (job, by_calls);
+    }
+    let mut job = job.into_builder();
+    drop_after_failure(job.ranks_mut(), ledger);
+    let (job, by_calls) = check_in_order(job.finish(), ledger);
+    let knows_better = !recorded.culprits.is_empty() && recorded.culprits != by_calls.culprits;
+    (job, if knows_better && by_calls.verdict.is_fault() { recorded } else { by_calls })
+}
+
+/// Leaves out the calls that began after one had failed on their host, whose ranks share a clock.
+fn drop_after_failure(ranks: &mut [Rank], ledger: &mut Ledger) {
+    let mut first_failures = FxHashMap::<_, Time>::default();
+    for rank in &*ranks {
+        let failed = |op: &&OpRecord| {
+            matches!(op.state, OpState::Ended(WorkResult::Timeout | WorkResult::CommError))
+                && !op.end_observed
+        };
+        for end in rank.ops.iter().filter(failed).filter_map(|op| op.end) {
+            let first = first_failures.entry(rank.host.clone()).or_insert(end);
+            *first = end.min(*first);
+        }
+    }
+    for rank in ranks {
+        let Some(&failure) = first_failures.get(&rank.host) else { continue };
+        let after = rank.ops.iter().position(|op| op.begin > Some(failure));
+        let Some(kept) = after else { continue };
+        for op in rank.ops.drain(kept..) {
+            ledger.skip(rank.rank, op.call.kind.name(), "made after the job's first failure", 1);
+            let member = &mut rank.members[op.member as usize];
+            (member.progress, member.p2p_enqueued) = (Default::default(), None);
+        }
+        rank.events.retain(|event| event.ops_before <= kept);
+    }
+}
+
 /// A replay makes one call or group at a time. A job that had several in flight, such as a send
 /// and a receive, may need to: then those calls become groups.
-pub fn check(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
+fn check_in_order(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
     let strict = check_calls(&job);
     if strict.verdict != Verdict::Deadlock {
         return (job, strict);

@@ -1,6 +1,7 @@
 //! `collscope replay`, as a user runs it.
 
 mod cases;
+mod endings;
 mod flags;
 mod refusals;
 mod round_trip;

@@ -3,7 +3,7 @@
 //! A *meeting* is one collective on all its ranks, or one send with its receive. Calls are only
 //! ever dropped by whole meetings, which cannot make the others mismatch or deadlock.
 
-use collscope_trace::job::{Call, CommId, History, OpRecord};
+use collscope_trace::job::{Call, CommId, History, OpRecord, OpState};
 use collscope_trace::{Job, OpKind};
 use rustc_hash::FxHashMap;
 
@@ -70,6 +70,10 @@ pub fn find<'a>(
     for (rank, record) in job.ranks().iter().enumerate() {
         let mut own = vec![Vec::new(); record.members.len()];
         for (op, at) in record.ops.iter().zip(0..) {
+            if op.state == OpState::Refused {
+                matcher.skip(rank, at, "the job's library refused its arguments");
+                continue;
+            }
             let comm = record.member_of(op).comm;
             let size = match layout.seats(comm) {
                 Ok(seats) => seats.len(),
