@@ -34,8 +34,8 @@ pub use collscope_algos::{
 pub use collscope_config::{Config, ConfigError, Policy, RankSet, RecordMode};
 pub use collscope_profiler::{
     ActiveOp, CommInfo, Communicator, CommunicatorBuilder, DType, Failure, Group, Hooks, Label, Op,
-    OpInfo, OpKind, OpStats, Phase, PhaseScope, PhaseTime, Profiler, ProfilerBuilder, ReduceOp,
-    Reporter, Sample, Snapshot, Timer, Timing, WorkResult,
+    OpInfo, OpKind, OpStats, ParseError, Phase, PhaseScope, PhaseTime, Profiler, ProfilerBuilder,
+    ReduceOp, Reporter, Sample, Snapshot, Timer, Timing, WorkResult,
 };
 pub use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 
@@ -56,4 +56,13 @@ mod manual {
     struct Watchdog;
     #[doc = include_str!("../docs/sampling.md")]
     struct Sampling;
+    #[cfg(feature = "comm")]
+    #[doc = include_str!("../docs/collectives.md")]
+    struct Collectives;
+    #[cfg(feature = "comm")]
+    #[doc = include_str!("../docs/mpi.md")]
+    struct Mpi;
+    #[cfg(all(feature = "comm", feature = "cuda"))]
+    #[doc = include_str!("../docs/cuda.md")]
+    struct Cuda;
 }

@@ -6,6 +6,7 @@ python=$(.ci/pip nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-nvcc-cu12==12.8.93)
 "$python" scripts/build-ptx.py --check
 
 cargo test -q --test cuda -- --ignored targets::
+cargo test -q --features collscope/cuda --doc manual::Cuda
 
 # The tests above have built the stand-in driver, and marked it as the one used last.
 standin=$(find "${CARGO_TARGET_DIR:-target}/tmp/cuda-standin" -name built -printf '%T@ %h\n' | sort -n | tail -n 1)
