@@ -11,6 +11,9 @@ use collscope_trace::job::{EventKind, Liveness, OpState};
 
 use crate::support::*;
 
+/// Times are stored in ticks, and some Arm processors count only every 40 ns.
+const TICKS_NS: u64 = 100;
+
 pub fn sample_files() -> tempfile::TempDir {
     let dir = folder();
     let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/v1.tar.gz");
@@ -82,7 +85,7 @@ fn check(dir: &Path) {
         );
         assert!(call.stack.as_ref().unwrap()[0].file.ends_with("formats.rs"));
         assert!(
-            reduce.running_ns().unwrap().abs_diff(250_000) < 3
+            reduce.running_ns().unwrap().abs_diff(250_000) < TICKS_NS
                 && reduce.begin.unwrap().unix_ns() > 1 << 60
         );
         assert_eq!(
@@ -108,7 +111,7 @@ fn check(dir: &Path) {
         );
         assert!(
             sample.timer == Timer::GpuEvents
-                && sample.phase(Phase::Data).unwrap().total_ns.abs_diff(200_000) < 3
+                && sample.phase(Phase::Data).unwrap().total_ns.abs_diff(200_000) < TICKS_NS
         );
     }
 }
