@@ -26,6 +26,8 @@ const STALE: Duration = Duration::from_secs(1);
 trait Probe {
     fn issue(&self, stream: Stream) -> Result<(), GpuError>;
     fn happened(&self) -> Result<bool, GpuError>;
+    /// By the GPU's clock. Both have happened.
+    fn ns_after(&self, earlier: &Self) -> Result<i64, GpuError>;
 }
 
 impl Probe for Event {
@@ -35,6 +37,10 @@ impl Probe for Event {
 
     fn happened(&self) -> Result<bool, GpuError> {
         self.is_done()
+    }
+
+    fn ns_after(&self, earlier: &Self) -> Result<i64, GpuError> {
+        self.ns_since(earlier)
     }
 }
 
@@ -53,6 +59,10 @@ impl Probe for Reading {
 
     fn happened(&self) -> Result<bool, GpuError> {
         Ok(self.time.load(Acquire) != 0)
+    }
+
+    fn ns_after(&self, earlier: &Self) -> Result<i64, GpuError> {
+        Ok(between(earlier.time.load(Relaxed), self.time.load(Relaxed)))
     }
 }
 
@@ -102,9 +112,16 @@ impl<P: Probe> Anchor<P> {
         }
         self.awaited = false;
         let error = not_yet.elapsed() / 2;
-        if self.at.is_none_or(|(at, old_error)| error < old_error + at.elapsed() / DRIFT) {
+        let seen = not_yet + error;
+        // On a busy host a new anchor is coarse, but it may still show the old one to be worse.
+        let is_worse = |(at, old_error): (Instant, Duration)| {
+            let foreseen = self.next.ns_after(&self.probe).ok().and_then(|ns| shifted(at, ns));
+            let off = foreseen.map(|foreseen| (foreseen - seen).max(seen - foreseen));
+            error < old_error + at.elapsed() / DRIFT || off.is_none_or(|off| off > 2 * error)
+        };
+        if self.at.is_none_or(is_worse) {
             std::mem::swap(&mut self.probe, &mut self.next);
-            self.at = Some((not_yet + error, error));
+            self.at = Some((seen, error));
         }
         Ok(())
     }
