@@ -95,7 +95,13 @@ impl Shared {
     /// Words for a communicator: in the record, or else in a store of their own.
     pub fn comm_section(&self, words: usize) -> Option<(&'static [AtomicU64], Option<Store>)> {
         self.files.make_room(words);
-        if let Some(section) = self.recorder.store.comm_section(words) {
+        let take = || self.recorder.store.comm_section(words);
+        let after_retiring = || {
+            // The watchdog lets go of destroyed communicators only at its next look.
+            self.watches.lock().retain(|watch| !watch.is_over());
+            take()
+        };
+        if let Some(section) = take().or_else(after_retiring) {
             return Some((section, None));
         }
         self.recorder.store.header().comms_left_out.fetch_add(1, Relaxed);

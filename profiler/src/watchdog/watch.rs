@@ -21,6 +21,12 @@ impl Watch {
         Self { state, seen: 0, in_flight: Vec::new() }
     }
 
+    /// Whether the communicator was destroyed, and left nothing to watch or report.
+    pub fn is_over(&self) -> bool {
+        let state = &self.state;
+        state.is_closed() && !state.has_ops_in_flight() && !state.trouble.has_failed()
+    }
+
     /// Sets the result of each op that is past its time. Says whether no op is in flight.
     pub fn look(&mut self) -> bool {
         let (state, slots) = (&*self.state, self.state.view.slots);

@@ -106,12 +106,9 @@ fn a_really_full_disk_kills_nothing() {
 fn endless_communicators_stay_within_max_record_size() {
     let dir = folder();
     let profiler = in_dir(dir.path(), &[("max_record_size", "4M")]);
-    let mut id = 0;
-    wait_until("many have been replaced", || {
-        id += 1;
+    for id in 1..=0x29 {
         run_ops(&profiler.communicator(CommInfo::new("nccl", id, 0, 2)).register(), 3);
-        id > 40
-    });
+    }
     assert!(files(dir.path(), "record")[0].metadata().unwrap().len() <= 4 << 20);
     let job = load(dir.path());
     assert!(
