@@ -155,9 +155,12 @@ fn for_a_library(key: &str) -> Option<String> {
 
 /// Libraries have many variables of their own, so only a name that is nearly ours counts.
 fn misspelt_library_variable(name: &str) -> Option<String> {
+    const TYPOS: usize = 3;
     LIBRARY_VARIABLES.iter().find_map(|(suffix, _)| {
         let start = name.match_indices('_').map(|(at, _)| at).find(|&at| {
-            name.len() - at < 2 * suffix.len() && strsim::levenshtein(&name[at..], suffix) <= 3
+            // Every variable of the process comes here, and the length rules out nearly all.
+            name[at..].chars().count().abs_diff(suffix.len()) <= TYPOS
+                && strsim::levenshtein(&name[at..], suffix) <= TYPOS
         })?;
         (start > 0 && !name.starts_with("COLLSCOPE_"))
             .then(|| format!("{}{suffix}", &name[..start]))

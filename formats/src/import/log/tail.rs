@@ -1,6 +1,8 @@
 //! Recognises a log that was cut in one of NCCL's lines, where what is left of the line still parses.
 
-use memchr::memmem;
+use std::sync::LazyLock;
+
+use memchr::memmem::{self, Finder};
 
 /// How much of a line's end is kept.
 const KEPT: usize = 256;
@@ -31,6 +33,8 @@ impl Tail {
     }
 
     fn stream_len(&self) -> Option<usize> {
-        Some(self.line.len() - memmem::rfind(&self.line, b"] stream 0")?)
+        // Every line of a log comes here, and only a forward search is vectorised.
+        static STREAM: LazyLock<Finder> = LazyLock::new(|| Finder::new("] stream 0"));
+        Some(self.line.len() - STREAM.find_iter(&self.line).last()?)
     }
 }
