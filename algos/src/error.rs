@@ -28,6 +28,11 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
+    /// Whether the error's ranks are those that the call waited for in vain.
+    pub(crate) fn blames_peers(self) -> bool {
+        matches!(self, Self::PeerLost | Self::Timeout)
+    }
+
     pub(crate) fn from_code(code: i32) -> Self {
         use ErrorKind::*;
         let kinds =

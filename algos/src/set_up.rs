@@ -7,8 +7,8 @@ use std::panic::Location;
 use collscope_profiler::{CommInfo, Communicator, Label, Op, Profiler};
 use collscope_trace::{DType, OpKind};
 
+use crate::Error;
 use crate::transport::{Setup, fail_op};
-use crate::{Error, ErrorKind};
 
 pub(crate) struct SetUp {
     name: &'static str,
@@ -25,17 +25,15 @@ impl SetUp {
     pub fn failed(&self, recorder: &Communicator, error: &Error) {
         let op = Op::new(OpKind::Other, 0, DType::U8).tag(Label::new(self.name));
         let mut op = recorder.begin(op.issued_at(self.since_ns).caller(self.caller));
-        if let (ErrorKind::Timeout | ErrorKind::PeerLost, [rank, ..]) =
-            (error.kind(), error.ranks())
-        {
-            op.waiting_on(*rank);
+        if let Some(&rank) = error.ranks().first().filter(|_| error.kind().blames_peers()) {
+            op.waiting_on(rank);
         }
         fail_op(op, error);
     }
 
     /// Records the communicator that did not come about, if its peers are why and there are files.
     pub fn failed_to_connect(&self, setup: &Setup, library: &str, error: &Error) {
-        let blames_peers = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
+        let blames_peers = error.kind().blames_peers();
         let has_files = setup.profiler.config().dir.is_some();
         let Some((rank, size)) = setup.place.filter(|_| blames_peers && has_files) else { return };
         let mut id = DefaultHasher::new();

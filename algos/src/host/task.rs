@@ -18,7 +18,7 @@ use super::simd::Span;
 use super::wait::Goal;
 use super::{collective, transfer};
 use crate::transport::{Request, fail_op};
-use crate::{Algo, Error, ErrorKind};
+use crate::{Algo, Error};
 
 /// How often a rank with a CPU of its own looks for a peer before it starts to keep time.
 pub const SPINS: u32 = 256;
@@ -278,8 +278,8 @@ impl<'a> Task<'a> {
             unsafe { self.end.arena.heap.withdraw(output.start(), output.len()) };
         }
         // The record then shows whom the op was lost to, not whom it happened to be awaiting.
-        if let (ErrorKind::PeerLost | ErrorKind::Timeout, Some(&rank)) =
-            (first.kind(), first.ranks().first())
+        if let Some(&rank) = first.ranks().first()
+            && first.kind().blames_peers()
             && rank as usize != self.end.rank
             && !self.args.kind.is_p2p()
         {

@@ -12,6 +12,8 @@ use super::words;
 const THRESHOLD: f64 = 0.10;
 /// The same for a rank that is late regularly, such as once a step, but not in most ops.
 const PERIODIC_THRESHOLD: f64 = 0.25;
+/// How many times the median rank's cost sets apart a rank that is not steadily late.
+const STANDS_OUT: f64 = 5.0;
 /// The run is cut into this many parts, so that one long pause does not pass for a habit.
 const PARTS: usize = 8;
 /// What a short run must have lost to count.
@@ -100,7 +102,7 @@ impl Record {
             _ => true,
         };
         let mostly_late = most && enough && share >= (usual + THRESHOLD).max(2.0 * usual);
-        let regularly_late = ops >= 32 && blame_ns >= SIGNIFICANT_NS && share >= 5.0 * usual;
+        let regularly_late = ops >= 32 && blame_ns >= SIGNIFICANT_NS && share >= STANDS_OUT * usual;
         (mostly_late && 2 * parts_above(THRESHOLD) > self.parts.len())
             || (regularly_late && parts_above(PERIODIC_THRESHOLD) >= PARTS - 1)
     }
@@ -164,7 +166,7 @@ fn rotating(index: &Index, records: &[Record], usual: f64) -> Option<Finding> {
         return None;
     }
     let worst = records.iter().max_by(|a, b| a.whole.blame_ns.total_cmp(&b.whole.blame_ns))?;
-    let which = if worst.whole.share() >= 5.0 * usual
+    let which = if worst.whole.share() >= STANDS_OUT * usual
         && 2.0 * worst.whole.blame_ns > total(|cost| cost.blame_ns)
     {
         let who = words::ranks(&index.globals([worst.rank]));

@@ -5,19 +5,12 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use collscope_algos::{Call, Comm, InPlace};
-use collscope_config::Config;
-use collscope_profiler::{CommInfo, Op, Profiler};
+use collscope_profiler::{CommInfo, Op};
 use serde_json::{Value, json};
 
 use crate::{Folder, assert_has, figures};
 
 const BRIEF: Duration = Duration::from_millis(400);
-
-fn profiler(folder: &Folder) -> Profiler {
-    let mut config = Config::default();
-    (config.dir, config.call_log) = (Some(folder.path("job")), true);
-    Profiler::new(config)
-}
 
 #[track_caller]
 fn assert_blames(json: &Value, verdict: &str, rank: u32) {
@@ -27,7 +20,7 @@ fn assert_blames(json: &Value, verdict: &str, rank: u32) {
 #[test]
 fn a_job_that_is_caught_between_calls_replays_what_all_ranks_have() {
     let folder = Folder::new();
-    let profiler = profiler(&folder);
+    let profiler = folder.profiler();
     let join = |rank| profiler.communicator(CommInfo::new("nccl", 1, rank, 3)).register();
     let comms = [0, 1, 2].map(join);
     for comm in &comms {
@@ -124,7 +117,7 @@ fn a_rank_that_stays_away_from_a_split_is_named_while_the_others_wait_and_afterw
 fn a_restart_that_cannot_connect_is_the_newest_run() {
     let folder = Folder::new();
     folder.run("demo --ranks 3 --steps 1 --timeout 1m --out job", 0);
-    let profiler = profiler(&folder);
+    let profiler = folder.profiler();
     let place = folder.path("restart").display().to_string();
     let builder = Comm::builder().profiler(&profiler).connect_timeout(BRIEF).rendezvous(place);
     thread::scope(|scope| {

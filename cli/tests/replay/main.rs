@@ -60,11 +60,16 @@ impl Folder {
         json
     }
 
-    /// Runs a job on threads, and leaves its call log in `job`.
-    fn record(&self, ranks: u32, body: impl Fn(Comm) + Sync) {
+    /// A profiler that leaves its call log in `job`.
+    fn profiler(&self) -> Profiler {
         let mut config = Config::default();
         (config.dir, config.call_log) = (Some(self.path("job")), true);
-        let profiler = Profiler::new(config);
+        Profiler::new(config)
+    }
+
+    /// Runs a job on threads, under that profiler.
+    fn record(&self, ranks: u32, body: impl Fn(Comm) + Sync) {
+        let profiler = self.profiler();
         let comms = Comm::builder().profiler(&profiler).connect_threads(ranks).unwrap();
         thread::scope(|scope| comms.into_iter().for_each(|comm| drop(scope.spawn(|| body(comm)))));
     }

@@ -153,7 +153,7 @@ impl<'a> Scene<'_, 'a> {
             Some(at) if (at as usize) < stance.entered => Standing::Inside,
             Some(at) if recorded && seat.op(at).state == OpState::Started => Standing::Inside,
             Some(_) => Standing::Queued,
-            None if !recorded && stance.open_ended => Standing::Left,
+            None if !recorded && self.open_ended[seat.rank] => Standing::Left,
             None if !recorded && position >= seat.issued && seat.counted => Standing::Absent,
             None if !recorded => Standing::Left,
             None if position < seat.completed => Standing::Finished,

@@ -48,8 +48,6 @@ pub(super) struct Stance<'a> {
     pub behind: bool,
     /// Only a count shows that, and only for a few ops, which may be broadcasts that need not wait.
     pub barely_behind: bool,
-    /// It may have made more calls than its record has.
-    open_ended: bool,
     /// Its first op that timed out or failed.
     pub failure: Option<&'a OpRecord>,
     /// Its ops from here on were issued after that.
@@ -96,6 +94,8 @@ pub(super) struct Scene<'i, 'a> {
     pub end: Option<i64>,
     /// Some rank lived to wait in vain, or still lives.
     went_on: bool,
+    /// Whether each rank may have made more calls than its record has.
+    open_ended: Vec<bool>,
     /// Each lane's first position that cannot have finished.
     blocked: Vec<u64>,
     /// Each lane's first position that no rank has finished.
@@ -124,6 +124,7 @@ impl<'i, 'a> Scene<'i, 'a> {
             trouble: None,
             end: None,
             went_on: false,
+            open_ended: Vec::new(),
             blocked: Vec::new(),
             furthest: (0..index.lanes.len()).map(furthest).collect(),
         };
@@ -144,13 +145,12 @@ impl<'i, 'a> Scene<'i, 'a> {
         let unsettled = |rank: &Rank| {
             rank.liveness == Liveness::Alive || (rank.may_be_stale && rank.as_of.is_some())
         };
-        let open_ended: Vec<bool> = (scene.ranks.iter().zip(records))
+        scene.open_ended = (scene.ranks.iter().zip(records))
             .map(|(stance, rank)| stance.behind || (view == View::Rehearsed && unsettled(rank)))
             .collect();
-        scene.ranks.iter_mut().zip(&open_ended).for_each(|(stance, &is)| stance.open_ended = is);
         scene.blocked = match view {
-            View::Recorded => reach::behind_absences(index, &open_ended),
-            View::Rehearsed => reach::one_at_a_time(index, &open_ended),
+            View::Recorded => reach::behind_absences(index, &scene.open_ended),
+            View::Rehearsed => reach::one_at_a_time(index, &scene.open_ended),
         };
         // The last op is always looked at, since it may have no lane to be blocked in.
         let mut first_blocked: Vec<usize> =
