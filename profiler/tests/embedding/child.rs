@@ -92,6 +92,9 @@ fn play(role: &str) {
         };
     }
     let profiler = Profiler::from_env().unwrap();
+    if role == "unconnected" {
+        return ready_then_wait();
+    }
     let (rank, size) = (number("PLACE").unwrap_or(0) as u32, number("SIZE").unwrap_or(4) as u32);
     let own = profiler
         .communicator(CommInfo::new("nccl", number("ID").unwrap_or(1), rank, size))

@@ -12,7 +12,7 @@ use collscope_trace::job::{EventKind, Liveness, OpState};
 use crate::support::*;
 
 /// Times are stored in ticks, and some Arm processors count only every 40 ns.
-const TICKS_NS: u64 = 100;
+const TICKS_NS: u64 = if cfg!(target_arch = "aarch64") { 100 } else { 3 };
 
 pub fn sample_files() -> tempfile::TempDir {
     let dir = folder();

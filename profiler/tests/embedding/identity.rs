@@ -111,3 +111,15 @@ fn jobs_that_share_no_communicator_are_different_runs() {
     let _children = [run("1", "0"), run("2", "1"), run("1", "2"), run("2", "3")];
     assert_eq!(ranks_and_ops(dir.path()), [(1, 2), (3, 2)]);
 }
+
+#[test]
+fn a_later_rank_that_made_no_communicator_is_mentioned() {
+    let dir = folder();
+    let launcher = [("COLLSCOPE_RANK", "0"), ("COLLSCOPE_WORLD_SIZE", "4")];
+    Child::start("idle", dir.path(), &launcher).finish();
+    assert_eq!(load(dir.path()).warnings(), [""; 0]);
+    Child::start("unconnected", dir.path(), &launcher).finish();
+    let job = load(dir.path());
+    assert!(job.warnings()[0].contains("made no communicator"), "{:?}", job.warnings());
+    assert_eq!(job.records(), 5);
+}
