@@ -55,7 +55,7 @@ fn drop_after_failure(ranks: &mut [Rank], ledger: &mut Ledger) {
         let after = rank.ops.iter().position(|op| op.begin > Some(failure));
         let Some(kept) = after else { continue };
         for op in rank.ops.drain(kept..) {
-            ledger.skip(rank.rank, op.call.kind.name(), "made after the job's first failure", 1);
+            ledger.skip_call(rank.rank, &op.call, "made after the job's first failure");
             let member = &mut rank.members[op.member as usize];
             (member.progress, member.p2p_enqueued) = (Default::default(), None);
         }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use collscope_trace::OpKind;
+use collscope_trace::job::Call;
 use serde::{Deserialize, Serialize};
 
 /// Calls on each of the source's ranks.
@@ -36,6 +38,12 @@ impl Ledger {
 
     pub fn skip(&mut self, rank: u32, op: &str, reason: &str, calls: u64) {
         *slot(slot(&mut self.skipped, reason), op).entry(rank).or_default() += calls;
+    }
+
+    /// A call of no known kind is listed by the name that its source gives it.
+    pub fn skip_call(&mut self, rank: u32, call: &Call, reason: &str) {
+        let own = call.name.as_deref().filter(|_| call.kind == OpKind::Other);
+        self.skip(rank, own.unwrap_or(call.kind.name()), reason, 1);
     }
 
     pub fn ignore(&mut self, rank: u32, name: &str) {

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use collscope_algos::{Call, Comm, InPlace};
-use collscope_profiler::{CommInfo, Op};
+use collscope_profiler::{CommInfo, Label, Op};
+use collscope_trace::{DType, OpKind, WorkResult};
 use serde_json::{Value, json};
 
 use crate::{Folder, assert_has, figures};
@@ -69,6 +70,23 @@ fn calls_that_follow_a_timeout_put_no_blame_on_the_ranks_that_waited() {
     assert_blames(&folder.json("replay job --check", 1), "missing_rank", 1);
     folder.run("replay job --reproduce --timeout 400ms --out again", 1);
     assert_blames(&folder.json("analyze again", 1), "missing_rank", 1);
+}
+
+#[test]
+fn a_call_of_no_known_kind_that_follows_a_failure_is_listed_by_its_own_name() {
+    let folder = Folder::new();
+    let profiler = folder.profiler();
+    let join = |rank| profiler.communicator(CommInfo::new("nccl", 1, rank, 3)).register();
+    let comms = [0, 1, 2].map(join);
+    comms.iter().for_each(|comm| _ = comm.begin(Op::barrier()).finish());
+    for op in [0, 2].map(|rank| comms[rank].begin(Op::barrier())) {
+        op.fail_with(WorkResult::Timeout, 0, "gave up");
+    }
+    comms[2].begin(Op::new(OpKind::Other, 0, DType::U8).tag(Label::new("shrink"))).finish();
+    drop((comms, profiler));
+    let replay = folder.json("replay job --check", 1);
+    assert_eq!(replay["skips"][1]["op"], "shrink", "{replay}");
+    assert_has(&replay["skips"][1]["reason"], "after the job's first failure");
 }
 
 #[test]

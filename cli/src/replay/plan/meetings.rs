@@ -3,7 +3,7 @@
 //! A *meeting* is one collective on all its ranks, or one send with its receive. Calls are only
 //! ever dropped by whole meetings, which cannot make the others mismatch or deadlock.
 
-use collscope_trace::job::{Call, CommId, History, OpRecord, OpState};
+use collscope_trace::job::{CommId, History, OpRecord, OpState};
 use collscope_trace::{Job, OpKind};
 use rustc_hash::FxHashMap;
 
@@ -141,8 +141,7 @@ impl<'a> Matcher<'a, '_> {
     }
 
     fn skip(&mut self, rank: usize, op: u32, reason: &str) {
-        let name = name(&self.op(rank, op).call);
-        self.ledger.skip(self.job.ranks()[rank].rank, name, reason, 1);
+        self.ledger.skip_call(self.job.ranks()[rank].rank, &self.op(rank, op).call, reason);
     }
 
     /// Goes through a sequence, position by position.
@@ -251,9 +250,4 @@ impl<'a> Matcher<'a, '_> {
                 .note("the log does not number its sends and receives: paired by their order");
         }
     }
-}
-
-/// What the source calls an op.
-pub fn name(call: &Call) -> &str {
-    call.name.as_deref().filter(|_| call.kind == OpKind::Other).unwrap_or(call.kind.name())
 }

@@ -91,7 +91,7 @@ fn drop_unmet(job: &Job, meetings: &mut Meetings, met: &[bool], ledger: &mut Led
         for (op, meeting) in record.ops.iter().zip(ops) {
             if meeting.take_if(|&mut meeting| !met[meeting as usize]).is_some() {
                 let reason = "in or behind a deadlock, as far as the log tells";
-                ledger.skip(record.rank, meetings::name(&op.call), reason, 1);
+                ledger.skip_call(record.rank, &op.call, reason);
             }
         }
     }
