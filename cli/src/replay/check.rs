@@ -1,7 +1,7 @@
 //! Checks the ranks against each other.
 
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, check_calls, diagnose};
-use collscope_trace::job::{Liveness, OpRecord, OpState, Rank, Source, Time};
+use collscope_trace::job::{CommId, Liveness, OpRecord, OpState, Rank, Source, Time};
 use collscope_trace::{Job, WorkResult};
 use rustc_hash::FxHashMap;
 
@@ -38,22 +38,31 @@ pub fn check(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
 }
 
 /// Leaves out the calls that began after one had failed on their host, whose ranks share a clock.
+///
+/// An error need not wait for all ranks, so those that reached its collective later keep that call.
+/// After a timeout they do not, since their lateness is the fault.
 fn drop_after_failure(ranks: &mut [Rank], ledger: &mut Ledger) {
-    let mut first_failures = FxHashMap::<_, Time>::default();
+    let collective = |rank: &Rank, op: &OpRecord| {
+        (!op.call.kind.is_p2p()).then(|| (rank.members[op.member as usize].comm, op.seq))
+    };
+    let mut first_failures = FxHashMap::<_, (Time, Option<(CommId, u64)>)>::default();
     for rank in &*ranks {
-        let failed = |op: &&OpRecord| {
-            matches!(op.state, OpState::Ended(WorkResult::Timeout | WorkResult::CommError))
-                && !op.end_observed
-        };
-        for end in rank.ops.iter().filter(failed).filter_map(|op| op.end) {
-            let first = first_failures.entry(rank.host.clone()).or_insert(end);
-            *first = end.min(*first);
+        for op in rank.ops.iter().filter(|op| !op.end_observed) {
+            let failure = match (op.end, op.state) {
+                (Some(end), OpState::Ended(WorkResult::Timeout)) => (end, None),
+                (Some(end), OpState::Ended(WorkResult::CommError)) => (end, collective(rank, op)),
+                _ => continue,
+            };
+            let first = first_failures.entry(rank.host.clone()).or_insert(failure);
+            *first = failure.min(*first);
         }
     }
     for rank in ranks {
-        let Some(&failure) = first_failures.get(&rank.host) else { continue };
-        let after = rank.ops.iter().position(|op| op.begin > Some(failure));
-        let Some(kept) = after else { continue };
+        let Some(&(failed_at, in_error)) = first_failures.get(&rank.host) else { continue };
+        let after = rank.ops.iter().position(|op| op.begin > Some(failed_at));
+        let Some(after) = after else { continue };
+        let is_it = |op| in_error.is_some() && collective(rank, op) == in_error;
+        let kept = after + rank.ops[after..].iter().position(is_it).map_or(0, |at| at + 1);
         for op in rank.ops.drain(kept..) {
             ledger.skip_call(rank.rank, &op.call, "made after the job's first failure");
             let member = &mut rank.members[op.member as usize];

@@ -73,6 +73,34 @@ fn calls_that_follow_a_timeout_put_no_blame_on_the_ranks_that_waited() {
 }
 
 #[test]
+fn ranks_that_reach_a_call_after_it_has_failed_with_an_error_still_made_it() {
+    for verdict in ["mismatch", "missing_rank"] {
+        let (folder, failed) = (Folder::new(), Barrier::new(4));
+        folder.record(4, |world| {
+            world.barrier().unwrap();
+            let (rank, count) = (world.rank(), if world.rank() == 0 { 1 } else { 2 });
+            let call = || world.broadcast(InPlace, &mut vec![0u8; count], 0).unwrap_err();
+            if rank == 0 && verdict == "missing_rank" {
+                drop(world);
+                failed.wait();
+            } else if rank < 2 {
+                call();
+                failed.wait();
+            } else {
+                failed.wait();
+                // The second is a retry, which says nothing of the fault.
+                (1..rank).for_each(|_| _ = call());
+            }
+        });
+        let check = folder.json("replay job --check", 1);
+        assert_blames(&check, verdict, 0);
+        assert_eq!(check["findings"].as_array().unwrap().len(), 1, "{check}");
+        folder.run("replay job --reproduce --timeout 400ms --out again", 1);
+        assert_blames(&folder.json("analyze again", 1), verdict, 0);
+    }
+}
+
+#[test]
 fn a_call_of_no_known_kind_that_follows_a_failure_is_listed_by_its_own_name() {
     let folder = Folder::new();
     let profiler = folder.profiler();
