@@ -1,6 +1,6 @@
 //! The verdict on a job in which no fault was found, and the remarks that go with any verdict.
 
-use collscope_trace::job::{History, Liveness, OpRecord, OpState};
+use collscope_trace::job::{History, Liveness, OpRecord, OpState, Rank};
 
 use super::index::{has_failed, is_unreported};
 use super::scene::{LIVE_PATIENCE, Scene};
@@ -174,7 +174,9 @@ pub(super) fn remarks(scene: &Scene, named: &[u32], hung: bool) -> Vec<Finding> 
     };
     let silent = those(&|rank| !hung && ranks[rank].liveness == Liveness::Silent);
     let late = those(&|rank| !hung && ranks[rank].ops.iter().any(|op| op.state == OpState::Late));
-    let behind = those(&|rank| scene.ranks[rank].behind);
+    // The records of a live job are read one after another, so some are always a few ops behind.
+    let is_live = |rank: &Rank| rank.liveness == Liveness::Alive && !rank.may_be_stale;
+    let behind = those(&|rank| scene.ranks[rank].behind && !is_live(&ranks[rank]));
     let errors = ranks.iter().enumerate().flat_map(|(at, rank)| {
         rank.members.iter().filter_map(move |member| Some((member.error.as_deref()?, at)))
     });

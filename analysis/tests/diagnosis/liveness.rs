@@ -159,7 +159,8 @@ fn a_live_job_read_rank_by_rank_is_running() {
     for (rank, read) in [(0, 69.5), (1, 99.5), (2, 104.0), (3, 109.5)] {
         job.fate([rank], Liveness::Alive, read);
     }
-    on_any_clocks(job, Verdict::Running, &[], &[]);
+    let text = on_any_clocks(job, Verdict::Running, &[], &[]);
+    assert!(!text.contains("stale_record"), "{text}");
 }
 
 #[test]
