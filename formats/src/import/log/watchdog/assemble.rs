@@ -28,6 +28,13 @@ enum Who {
     Unknown(Option<Arc<str>>, Option<u32>, Option<u32>, Option<u64>),
 }
 
+/// The lines of one process, and the failed ops that they describe.
+struct Process<'a> {
+    who: Who,
+    lines: Vec<Line<'a>>,
+    failures: Failures<'a>,
+}
+
 /// The newest run in the logs.
 pub fn job(logs: &[(File, Vec<Report>)]) -> Job {
     let mut job = JobBuilder::default();
@@ -38,19 +45,15 @@ pub fn job(logs: &[(File, Vec<Report>)]) -> Job {
     let lines = logs.iter().flat_map(|(file, reports)| reports.iter().map(|r| (&*file.path, r)));
     let lines = newest(lines.collect(), &mut job);
 
-    let mut processes: BTreeMap<Who, Vec<Line<'_>>> = BTreeMap::new();
-    for (who, line) in identify(&lines, &mut job).into_iter().zip(lines) {
-        processes.entry(who).or_default().push(line);
-    }
+    let processes = processes(lines, &mut job);
     let known = |who: &Who| if let Who::Global(rank) = who { Some(*rank) } else { None };
-    let mut unused = processes.keys().filter_map(known).max().map_or(0, |rank| rank + 1);
+    let mut unused =
+        processes.iter().filter_map(|process| known(&process.who)).max().map_or(0, |rank| rank + 1);
     // A line that names no group is of the default one if every such rank has its own place in it.
-    let all_in_world = processes.iter().all(|(who, lines)| {
-        let tagged: FxHashSet<_> =
-            lines.iter().filter_map(|(_, r)| r.tag.as_ref().and(r.failed)).collect();
+    let all_in_world = processes.iter().all(|Process { who, lines, failures }| {
         let mut bare = lines
             .iter()
-            .filter(|(_, r)| r.tag.is_none() && r.failed.is_none_or(|n| !tagged.contains(&n)));
+            .filter(|(_, r)| r.tag.is_none() && r.failed.is_none_or(|n| failures.tag(n).is_none()));
         bare.all(|(_, r)| {
             known(who).is_some_and(|rank| local_rank(r).is_none_or(|place| place == rank))
         })
@@ -59,7 +62,7 @@ pub fn job(logs: &[(File, Vec<Report>)]) -> Job {
         job.set_world_size(size);
     }
     let mut untagged: FxHashSet<CommId> = FxHashSet::default();
-    for (who, lines) in processes {
+    for Process { who, lines, failures } in processes {
         let mut rank = Rank::new(known(&who).unwrap_or(unused), Source::TorchWatchdog);
         rank.identified = known(&who).is_some();
         unused += u32::from(!rank.identified);
@@ -67,19 +70,30 @@ pub fn job(logs: &[(File, Vec<Report>)]) -> Job {
         rank.path = Some(lines[0].0.to_owned());
         rank.host = lines.iter().find_map(|(_, report)| report.speaker.host.clone());
         rank.pid = lines.iter().find_map(|(_, report)| report.speaker.pid);
-        fill(&mut rank, &lines, all_in_world, &mut untagged, &mut job);
+        fill(&mut rank, &lines, &failures, all_in_world, &mut untagged, &mut job);
         job.add_rank(rank);
     }
     check_groups(&untagged, &mut job);
     job.finish()
 }
 
-/// The size of the default group, if its ops show one and agree on it.
-fn world_size(processes: &BTreeMap<Who, Vec<Line<'_>>>) -> Option<u32> {
-    let mut sizes = Vec::new();
-    for (who, lines) in processes {
-        let Who::Global(_) = who else { return None };
+fn processes<'a>(lines: Vec<Line<'a>>, job: &mut JobBuilder) -> Vec<Process<'a>> {
+    let mut by_who: BTreeMap<Who, Vec<Line<'a>>> = BTreeMap::new();
+    for (who, line) in identify(&lines, job).into_iter().zip(lines) {
+        by_who.entry(who).or_default().push(line);
+    }
+    let process = |(who, lines): (Who, Vec<Line<'a>>)| {
         let failures = Failures::new(lines.iter().map(|line| line.1));
+        Process { who, lines, failures }
+    };
+    by_who.into_iter().map(process).collect()
+}
+
+/// The size of the default group, if its ops show one and agree on it.
+fn world_size(processes: &[Process<'_>]) -> Option<u32> {
+    let mut sizes = Vec::new();
+    for Process { who, lines, failures } in processes {
+        let Who::Global(_) = who else { return None };
         sizes.extend(lines.iter().filter_map(|(_, report)| {
             let tag = report.tag.as_ref().filter(|tag| &*tag.id == WORLD)?;
             failures.work(report.failed?, Some(tag))?.group_size
@@ -190,11 +204,11 @@ fn identify(lines: &[Line<'_>], job: &mut JobBuilder) -> Vec<Who> {
 fn fill(
     rank: &mut Rank,
     lines: &[Line<'_>],
+    failures: &Failures<'_>,
     all_in_world: bool,
     untagged: &mut FxHashSet<CommId>,
     job: &mut JobBuilder,
 ) {
-    let failures = Failures::new(lines.iter().map(|line| line.1));
     let mut members: FxHashMap<CommId, usize> = FxHashMap::default();
     let mut seen = FxHashSet::default();
     for (_, report) in lines {
