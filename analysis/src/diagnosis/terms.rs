@@ -24,7 +24,7 @@ impl Terms {
         use OpKind::{AllToAll, AllToAllV, Barrier, Gather, Other, Recv, Scatter, Send};
         let kind = call.kind;
         let uneven = matches!(kind, AllToAllV | Gather | Scatter | Barrier | Other);
-        let name = call.name.as_ref().filter(|_| kind == Other);
+        let name = call.own_name();
         Self {
             kind: match kind {
                 AllToAllV => Some(AllToAll),

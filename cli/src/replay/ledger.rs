@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use collscope_trace::OpKind;
 use collscope_trace::job::Call;
 use serde::{Deserialize, Serialize};
 
@@ -42,8 +41,7 @@ impl Ledger {
 
     /// A call of no known kind is listed by the name that its source gives it.
     pub fn skip_call(&mut self, rank: u32, call: &Call, reason: &str) {
-        let own = call.name.as_deref().filter(|_| call.kind == OpKind::Other);
-        self.skip(rank, own.unwrap_or(call.kind.name()), reason, 1);
+        self.skip(rank, call.own_name().unwrap_or(call.kind.name()), reason, 1);
     }
 
     pub fn ignore(&mut self, rank: u32, name: &str) {

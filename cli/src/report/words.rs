@@ -3,7 +3,7 @@
 use collscope_analysis::stats::{CommGroup, Kind, Position};
 use collscope_trace::job::{Liveness, OpRecord, OpState, Rank, Time};
 use collscope_trace::text::{self, printable};
-use collscope_trace::{Job, OpKind, Phase, WorkResult};
+use collscope_trace::{Job, Phase, WorkResult};
 
 /// What stands for a figure that is not known.
 pub const ABSENT: &str = "-";
@@ -126,9 +126,9 @@ pub fn group_title(job: &Job, group: &CommGroup) -> String {
 /// Such as `allreduce #1207`.
 pub fn op(rank: &Rank, op: &OpRecord) -> String {
     let number = rank.number_of(op);
-    match (op.call.kind, &op.call.name) {
-        (OpKind::Other, Some(own)) => format!("{} #{number}", clip(own, 24)),
-        (kind, _) => format!("{kind} #{number}"),
+    match op.call.own_name() {
+        Some(own) => format!("{} #{number}", clip(own, 24)),
+        None => format!("{} #{number}", op.call.kind),
     }
 }
 

@@ -101,6 +101,11 @@ impl Call {
         }
     }
 
+    /// The name that its source gives it, if it is of no known kind.
+    pub fn own_name(&self) -> Option<&str> {
+        self.name.as_deref().filter(|_| self.kind == OpKind::Other)
+    }
+
     /// The bytes of its larger buffer on a communicator of this size.
     pub fn bytes(&self, ranks: u32) -> Option<u64> {
         match self.kind {
