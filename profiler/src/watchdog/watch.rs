@@ -23,8 +23,11 @@ impl Watch {
 
     /// Whether the communicator was destroyed, and left nothing to watch or report.
     pub fn is_over(&self) -> bool {
-        let state = &self.state;
-        state.is_closed() && !state.has_ops_in_flight() && !state.trouble.has_failed()
+        self.is_unused() && !self.state.trouble.has_failed()
+    }
+
+    fn is_unused(&self) -> bool {
+        self.state.is_closed() && !self.state.has_ops_in_flight()
     }
 
     /// Sets the result of each op that is past its time. Says whether no op is in flight.
@@ -80,7 +83,7 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        if !self.state.is_closed() || self.state.has_ops_in_flight() {
+        if !self.is_unused() {
             std::mem::forget(self.state.clone());
         }
     }
