@@ -5,13 +5,17 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use collscope_algos::{Call, Comm, InPlace};
-use collscope_profiler::{CommInfo, Label, Op};
+use collscope_profiler::{CommInfo, Communicator, Label, Op, Profiler};
 use collscope_trace::{DType, OpKind, WorkResult};
 use serde_json::{Value, json};
 
 use crate::{Folder, assert_has, figures};
 
 const BRIEF: Duration = Duration::from_millis(400);
+
+fn three_ranks(profiler: &Profiler) -> [Communicator; 3] {
+    [0, 1, 2].map(|rank| profiler.communicator(CommInfo::new("nccl", 1, rank, 3)).register())
+}
 
 #[track_caller]
 fn assert_blames(json: &Value, verdict: &str, rank: u32) {
@@ -22,8 +26,7 @@ fn assert_blames(json: &Value, verdict: &str, rank: u32) {
 fn a_job_that_is_caught_between_calls_replays_what_all_ranks_have() {
     let folder = Folder::new();
     let profiler = folder.profiler();
-    let join = |rank| profiler.communicator(CommInfo::new("nccl", 1, rank, 3)).register();
-    let comms = [0, 1, 2].map(join);
+    let comms = three_ranks(&profiler);
     for comm in &comms {
         (0..5).for_each(|_| _ = comm.begin(Op::barrier()).finish());
     }
@@ -104,8 +107,7 @@ fn ranks_that_reach_a_call_after_it_has_failed_with_an_error_still_made_it() {
 fn a_call_of_no_known_kind_that_follows_a_failure_is_listed_by_its_own_name() {
     let folder = Folder::new();
     let profiler = folder.profiler();
-    let join = |rank| profiler.communicator(CommInfo::new("nccl", 1, rank, 3)).register();
-    let comms = [0, 1, 2].map(join);
+    let comms = three_ranks(&profiler);
     comms.iter().for_each(|comm| _ = comm.begin(Op::barrier()).finish());
     for op in [0, 2].map(|rank| comms[rank].begin(Op::barrier())) {
         op.fail_with(WorkResult::Timeout, 0, "gave up");
