@@ -115,7 +115,7 @@ impl Task<'_> {
         let absent = match end.channel(&self.args) {
             Some(channel) if self.is_matched(channel) => Vec::new(),
             Some(_) => vec![self.args.peer as u32],
-            None => end.ranks_where(|_, m| m.collectives.issued.load(SeqCst) <= self.ticket.number),
+            None => self.absent(now),
         };
         // Rank 0 enters the op that ends connecting only when all the others have come.
         let outside = end.ranks_where(|_, member| !member.joined.load(Acquire));
@@ -134,14 +134,35 @@ impl Task<'_> {
         Error::naming(ErrorKind::Timeout, ranks, message)
     }
 
+    /// The ranks that have not called this collective. Those that wait in an earlier one are only
+    /// held up, so they are left out if another rank is absent or frozen.
+    fn absent(&self, now: Duration) -> Vec<u32> {
+        let issued = |m: &Member| m.collectives.issued.load(SeqCst);
+        let behind = |m: &Member| issued(m) <= self.ticket.number;
+        let held_up = |m: &Member| {
+            m.collectives.finished.load(Acquire) < issued(m) && !self.is_silent(m, now)
+        };
+        let away = self.end.ranks_where(|_, m| behind(m) && !held_up(m));
+        if away.is_empty() && self.frozen(now).is_empty() {
+            return self.end.ranks_where(|_, m| behind(m));
+        }
+        away
+    }
+
+    fn is_silent(&self, member: &Member, now: Duration) -> bool {
+        silence(member, now) > (self.timeout() / 2).max(2 * TICK)
+    }
+
+    fn frozen(&self, now: Duration) -> Vec<u32> {
+        self.end.ranks_where(|_, m| !self.has_finished(m) && self.is_silent(m, now))
+    }
+
     /// Of ranks that are all in the op, those that are frozen; else the one that is awaited.
     fn stalled(&self, now: Duration) -> Vec<u32> {
         if self.args.kind.is_p2p() {
             return vec![self.args.peer as u32];
         }
-        let too_long = (self.timeout() / 2).max(2 * TICK);
-        let frozen =
-            self.end.ranks_where(|_, m| !self.has_finished(m) && silence(m, now) > too_long);
+        let frozen = self.frozen(now);
         let awaited = self.blocked.get().map_or(self.end.rank, |(_, peer)| peer);
         if frozen.is_empty() { vec![awaited as u32] } else { frozen }
     }

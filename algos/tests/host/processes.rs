@@ -55,6 +55,21 @@ fn sum_for_ever(comm: &Comm, timeout: Option<Duration>) -> Result<(), Error> {
     Ok(())
 }
 
+/// Rank 0 times out in its second sum, while rank 2 waits in the first for rank 1.
+fn fall_behind(comm: &Comm, rank: u32, scenario: &str) -> Result<(), Error> {
+    let data = || vec![0u64; 1 << 16];
+    let start = || comm.start(data(), |data| Call::all_reduce(InPlace, data, Sum));
+    let _early = (rank == 1 && scenario == "frozen behind").then(|| [start(), start()]);
+    say("ready");
+    std::io::stdin().lines().count();
+    if rank != 0 {
+        return comm.all_reduce(InPlace, &mut data(), Sum);
+    }
+    let _first = start();
+    say(comm.run(Call::all_reduce(InPlace, &mut data(), Sum).timeout(6 * BRIEF)));
+    Ok(())
+}
+
 fn act(scenario: &str) -> Result<(), Error> {
     let comm = Comm::from_env()?;
     match (scenario, comm.rank()) {
@@ -74,6 +89,7 @@ fn act(scenario: &str) -> Result<(), Error> {
             say(comm.barrier());
             comm.barrier()?;
         }
+        ("absent behind" | "frozen behind", rank) => fall_behind(&comm, rank, scenario)?,
         ("churn", _) => {
             let mut own = comm.alloc::<u8>(1)?;
             for _ in 0..100 {
@@ -261,6 +277,21 @@ fn a_frozen_rank_is_named_and_does_no_harm_when_it_thaws() {
     thread::scope(|scope| {
         (0..4).for_each(|seed| drop(scope.spawn(move || freeze_at_random(seed))))
     });
+}
+
+#[test]
+fn a_rank_that_is_held_up_in_an_earlier_op_is_not_blamed() {
+    for (scenario, blame) in [
+        ("absent behind", ": rank 1 never called it"),
+        ("frozen behind", ": rank 1 entered it but did not finish"),
+    ] {
+        let job = Job::new(3, false);
+        let mut ranks = job.start(scenario);
+        common_word(&mut ranks);
+        ranks[1].signal(libc::SIGSTOP);
+        [2, 0].into_iter().for_each(|rank| drop(ranks[rank].child.stdin.take()));
+        assert_says(ranks[0].next(), &["Timeout", "allreduce #1", blame]);
+    }
 }
 
 #[test]
