@@ -19,7 +19,9 @@ if grep -E '^(cudarc|clap|collscope-(algos|formats|cli)) ' <<<"$tree"; then
 fi
 
 echo "The crates package"
-cargo package -q --workspace
+# Cargo caches packaged crates by version and folder, so the folder needs a new name in each run.
+ln -s "$(realpath "$CARGO_TARGET_DIR")" "$work/target"
+cargo package -q --workspace --target-dir "$work/target"
 
 echo "The installed command runs the demo from any folder"
 git clone -q "$root" "$work/collscope"
