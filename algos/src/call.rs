@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::Label;
-use collscope_trace::{DType, OpKind, ReduceOp};
 
 use crate::transport::Region;
 use crate::{Algo, Input, Output};

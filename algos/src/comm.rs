@@ -5,8 +5,8 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
+use collscope_model::{DType, OpKind, ReduceOp, WorkResult};
 use collscope_profiler::{CommInfo, Communicator, Profiler};
-use collscope_trace::{DType, OpKind, ReduceOp, WorkResult};
 use parking_lot::Mutex;
 
 use crate::menu::Menu;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use collscope_trace::DType;
+use collscope_model::DType;
 
 mod sealed {
     pub trait Sealed {}

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use collscope_trace::WorkResult;
+use collscope_model::WorkResult;
 
 /// The kinds of [`Error`]. A kind's number is the error code in the flight record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

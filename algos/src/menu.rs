@@ -1,8 +1,8 @@
 //! What a backend can run, looked up once so that a call pays for a few loads only.
 
 use collscope_config::Config;
+use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::Label;
-use collscope_trace::{DType, OpKind, ReduceOp};
 
 use crate::transport::Transport;
 use crate::{Algo, Backend, Error, ErrorKind};

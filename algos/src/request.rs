@@ -3,8 +3,8 @@
 use std::panic::Location;
 use std::time::Duration;
 
+use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::{ActiveOp, Communicator, Group, Label, Op};
-use collscope_trace::{DType, OpKind, ReduceOp};
 
 use crate::transport::Region;
 use crate::{Algo, Call, Error};

@@ -4,8 +4,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::Location;
 
+use collscope_model::{DType, OpKind};
 use collscope_profiler::{CommInfo, Communicator, Label, Op, Profiler};
-use collscope_trace::{DType, OpKind};
 
 use crate::Error;
 use crate::transport::{Setup, fail_op};

@@ -9,8 +9,8 @@ use std::time::Duration;
 use std::{fmt, ptr};
 
 use collscope_config::Launcher;
+use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::{Communicator, Profiler};
-use collscope_trace::{DType, OpKind, ReduceOp};
 
 pub(crate) use crate::request::{Request, fail_op};
 pub(crate) use crate::work::Completion;

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use collscope_trace::DType;
+use collscope_model::DType;
 
 use crate::transport::{Place, Region};
 use crate::{Buffer, Element};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use collscope_trace::WorkResult;
+use collscope_model::WorkResult;
 use parking_lot::{Condvar, Mutex};
 
 use crate::{Error, ErrorKind};

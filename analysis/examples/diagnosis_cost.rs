@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use collscope_analysis::diagnosis::diagnose;
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, History, JobBuilder, Member, OpRecord, OpState, Rank, Source, Time,
 };
-use collscope_trace::{DType, Job, OpKind, WorkResult};
+use collscope_model::{DType, Job, OpKind, WorkResult};
 
 const OPS: u64 = 2_000;
 const TENSOR: u32 = 8;

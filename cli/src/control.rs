@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use collscope_trace::control::{Control, Start};
-use collscope_trace::job::Liveness;
-use collscope_trace::layout::FileKind;
-use collscope_trace::record::{self, Process};
-use collscope_trace::text::printable;
+use collscope_model::job::Liveness;
+use collscope_model::text::printable;
+use collscope_record::control::{Control, Start};
+use collscope_record::layout::FileKind;
+use collscope_record::reader::{self, Process};
 
 use crate::output::{Exit, print};
 
@@ -128,12 +128,12 @@ fn counts(processes: &[Process], library: Option<&str>) -> BTreeMap<(String, u64
 }
 
 fn live_processes(dir: &Path) -> Result<Vec<Process>> {
-    let files = record::files_in(dir).with_context(|| format!("cannot read {}", dir.display()))?;
-    let mut processes = record::processes(&files, &mut |warning| log::warn!("{warning}"));
+    let files = reader::files_in(dir).with_context(|| format!("cannot read {}", dir.display()))?;
+    let mut processes = reader::processes(&files, &mut |warning| log::warn!("{warning}"));
     if processes.is_empty() {
         bail!("{} holds no collscope record; give the job's `dir`", dir.display());
     }
-    record::judge_liveness(&mut processes);
+    reader::judge_liveness(&mut processes);
     let Some(first_live) = processes.iter().find(|process| process.liveness == Liveness::Alive)
     else {
         bail!(
@@ -156,7 +156,7 @@ fn live_processes(dir: &Path) -> Result<Vec<Process>> {
 
 fn reread(processes: &[Process]) -> Vec<Process> {
     let files: Vec<PathBuf> = processes.iter().map(|process| process.path.clone()).collect();
-    record::processes(&files, &mut |_| {})
+    reader::processes(&files, &mut |_| {})
 }
 
 fn request(dir: &Path, change: impl FnOnce(&mut Control)) -> Result<u64> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 pub use collscope_formats::import::Options;
 use collscope_formats::import::{self, Error};
-use collscope_trace::Job;
+use collscope_model::Job;
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// A read that is over sooner shows no bar.

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
-use collscope_trace::text::printable;
+use collscope_model::text::printable;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use serde::Serialize;
 

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use collscope_trace::layout::TickScale;
+use collscope_record::layout::TickScale;
 
 #[derive(Clone)]
 pub(crate) struct Clock {
@@ -80,7 +80,7 @@ impl Clock {
 
     /// Ticks and wall time of one moment.
     pub fn anchor(&self) -> (u64, u64) {
-        together(|| self.ticks(), collscope_trace::record::unix_now_ns)
+        together(|| self.ticks(), collscope_record::reader::unix_now_ns)
     }
 }
 

@@ -24,10 +24,10 @@ mod threads;
 mod watchdog;
 
 pub use collscope_config::{Config, ConfigError};
-pub use collscope_sampling::library_key;
-pub use collscope_trace::{
+pub use collscope_model::{
     DType, OpKind, ParseError, Phase, PhaseTime, ReduceOp, Sample, Timer, WorkResult,
 };
+pub use collscope_sampling::library_key;
 pub use comm::{CommInfo, Communicator, CommunicatorBuilder};
 pub use failure::Failure;
 pub use hooks::{Hooks, OpInfo};

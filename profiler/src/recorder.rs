@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use collscope_config::{Launcher, RecordMode};
-use collscope_trace::layout::{
+use collscope_record::layout::{
     Anchors, FileKind, HEADER_WORDS, MAGIC, Names, Overlay, SampleRing, Section, VERSION, Wire,
     optional,
 };
-use collscope_trace::record;
+use collscope_record::reader;
 
 use crate::Config;
 use crate::clock::Clock;
@@ -79,7 +79,7 @@ impl Recorder {
             let mapped = match config.record_mode {
                 RecordMode::Mapped => true,
                 RecordMode::Snapshot => false,
-                _ => !record::is_unsafe_to_map(&file),
+                _ => !reader::is_unsafe_to_map(&file),
             };
             mapped.then(|| Store::in_file(file, max_words, first_words)).transpose()
         });
@@ -137,7 +137,7 @@ impl Recorder {
     }
 
     fn write_header(&self, config: &Config, nonce: u64) {
-        let (header, now, pid) = (self.store.header(), record::unix_now_ns(), std::process::id());
+        let (header, now, pid) = (self.store.header(), reader::unix_now_ns(), std::process::id());
         header.magic.set(u64::from_le_bytes(MAGIC));
         header.version.set(VERSION);
         header.kind.set(FileKind::Mapped as u64);
@@ -147,9 +147,9 @@ impl Recorder {
         header.heartbeat_period.set(crate::watchdog::PERIOD.as_nanos() as u64);
         header.tick_scale.set(self.clock.scale.0);
         header.pid.set(pid.into());
-        if let Some(start) = record::process_start(pid) {
+        if let Some(start) = reader::process_start(pid) {
             header.pid_start.set(start);
-            header.pid_space.set(record::pid_space());
+            header.pid_space.set(reader::pid_space());
         }
         header
             .launcher_rank

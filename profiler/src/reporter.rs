@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use collscope_trace::record::SampleReader;
+use collscope_record::reader::SampleReader;
 
 use crate::Sample;
 use crate::recorder::Recorder;

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use collscope_record::control::WeightChange;
+use collscope_record::layout::{HEADER_WORDS, Section, Wire};
 use collscope_sampling::library_key;
-use collscope_trace::control::WeightChange;
-use collscope_trace::layout::{HEADER_WORDS, Section, Wire};
 use parking_lot::Mutex;
 
 use crate::comm::CommState;
@@ -197,7 +197,7 @@ impl Shared {
         self.recorder.anchor_log();
         self.recorder.call_log.iter().for_each(|log| log.close());
         let header = self.recorder.store.header();
-        header.heartbeat.set(collscope_trace::record::unix_now_ns());
+        header.heartbeat.set(collscope_record::reader::unix_now_ns());
         header.exited.publish(1);
         self.files.close();
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use collscope_analysis::stats::quantile_ns;
-use collscope_trace::job::Row;
-use collscope_trace::layout::{Image, Wire};
-use collscope_trace::record::{CommFacts, SampleReader, read_rows};
+use collscope_model::job::Row;
+use collscope_record::layout::{Image, Wire};
+use collscope_record::reader::{CommFacts, SampleReader, read_rows};
 
 use crate::{OpKind, Phase, Sample};
 

@@ -17,9 +17,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
+use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::Communicator;
 use collscope_profiler::gpu::driver::{Event, Kernel, Stream, call, sys::CUdevice_attribute::*};
-use collscope_trace::{DType, OpKind, ReduceOp};
 use parking_lot::Mutex;
 
 use self::layout::{MAX_RANKS, MAX_THREADS, Params, WINDOW_BYTES};

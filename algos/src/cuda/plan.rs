@@ -1,6 +1,6 @@
 //! How much of a GPU a communicator takes, and how an op is spread over that.
 
-use collscope_trace::OpKind;
+use collscope_model::OpKind;
 
 use super::layout::{INBOX_BYTES, INBOX_LANES, MAX_LANES, MAX_THREADS, Program};
 use crate::Algo;

@@ -11,10 +11,10 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use collscope_model::OpKind;
 use collscope_profiler::Communicator;
 use collscope_profiler::gpu::driver::{Stream, sys};
 use collscope_profiler::gpu::{GpuTimer, Progress, Verdict};
-use collscope_trace::OpKind;
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::gpu::Gpu;
@@ -33,7 +33,7 @@ const SPIN: Duration = Duration::from_millis(2);
 
 /// A timeout as messages give it.
 pub(crate) fn span(timeout: Duration) -> String {
-    collscope_trace::text::duration(timeout.as_nanos().try_into().unwrap_or(u64::MAX))
+    collscope_model::text::duration(timeout.as_nanos().try_into().unwrap_or(u64::MAX))
 }
 
 pub(super) fn failed(error: &Error) -> Verdict {

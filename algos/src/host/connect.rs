@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use collscope_trace::text;
+use collscope_model::text;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::arena::{Arena, SharedFile};

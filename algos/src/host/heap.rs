@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use collscope_trace::text;
+use collscope_model::text;
 use memmap2::MmapRaw;
 use parking_lot::Mutex;
 

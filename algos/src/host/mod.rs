@@ -27,7 +27,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use collscope_trace::{DType, OpKind, ReduceOp};
+use collscope_model::{DType, OpKind, ReduceOp};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::collective::quick;

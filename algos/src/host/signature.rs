@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use collscope_trace::{DType, OpKind, ReduceOp, text};
+use collscope_model::{DType, OpKind, ReduceOp, text};
 
 use crate::transport::Request;
 use crate::{Algo, Error, ErrorKind};

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::task::Poll;
 use std::time::Duration;
 
+use collscope_model::{DType, OpKind, Phase, ReduceOp, WorkResult};
 use collscope_profiler::ActiveOp;
-use collscope_trace::{DType, OpKind, Phase, ReduceOp, WorkResult};
 
 use super::endpoint::Endpoint;
 use super::segment::{Channel, Lane};

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use collscope_trace::Phase;
+use collscope_model::Phase;
 
 use super::segment::{PIPE_SLOTS, Slot};
 use super::signature::Signature;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
-use collscope_trace::{OpKind, WorkResult, text};
+use collscope_model::{OpKind, WorkResult, text};
 
 use super::collective::disagreement;
 use super::connect::never_came;

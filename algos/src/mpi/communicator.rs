@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::time::Duration;
 use std::{mem, ptr};
 
-use collscope_trace::text;
+use collscope_model::text;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use super::progress::Patience;

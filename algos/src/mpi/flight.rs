@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
+use collscope_model::{DType, OpKind, Phase, ReduceOp, text};
 use collscope_profiler::ActiveOp;
-use collscope_trace::{DType, OpKind, Phase, ReduceOp, text};
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
 use super::memory::Block;

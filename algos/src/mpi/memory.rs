@@ -5,7 +5,7 @@ use std::any::Any;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use collscope_trace::text;
+use collscope_model::text;
 use parking_lot::Mutex;
 
 use crate::transport::Memory;

@@ -13,7 +13,7 @@ mod types;
 
 use std::sync::{Arc, OnceLock};
 
-use collscope_trace::{DType, OpKind, ReduceOp};
+use collscope_model::{DType, OpKind, ReduceOp};
 use parking_lot::Mutex;
 
 use crate::transport::{Completion, Identity, Memory, Request, Setup, Transport, downcast};

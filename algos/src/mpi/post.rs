@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::{mem, ptr};
 
-use collscope_trace::OpKind;
+use collscope_model::OpKind;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use super::types;

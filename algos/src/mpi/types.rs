@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::slice;
 use std::sync::OnceLock;
 
-use collscope_trace::{DType, ReduceOp};
+use collscope_model::{DType, ReduceOp};
 use mpi::ffi::{self, MPI_Datatype, MPI_Op};
 
 use crate::{BF16, F16};

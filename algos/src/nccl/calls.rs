@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use collscope_trace::{DType, OpKind, ReduceOp};
+use collscope_model::{DType, OpKind, ReduceOp};
 
 use super::library::{Library, RawComm};
 use crate::Error;

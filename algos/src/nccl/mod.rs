@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::Communicator;
 use collscope_profiler::gpu::driver::{Stream, sys};
-use collscope_trace::{DType, OpKind, ReduceOp};
 use zerocopy::IntoBytes;
 
 use self::calls::{Caller, is_native};

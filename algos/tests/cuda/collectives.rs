@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use collscope_algos::{Algo, Backend, Buffer, Call, Comm, DType, InPlace, OpKind, ReduceOp};
+use collscope_model::{Phase, Timer};
 use collscope_profiler::gpu::driver::Stream;
-use collscope_trace::{Phase, Timer};
 
 use crate::device::{self, Graph, Spinner};
 use crate::support::{Job, Placement, each_rank, gpu, in_processes, samples};

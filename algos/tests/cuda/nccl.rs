@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use collscope_algos::{Algo, Backend, Call, CallGroup, Comm, DType, ErrorKind, InPlace, OpKind};
 use collscope_algos::{ReduceOp, WorkResult};
-use collscope_trace::Timer;
+use collscope_model::Timer;
 
 use crate::collectives::{Case, Checker, PLAIN};
 use crate::device::{self, Graph};

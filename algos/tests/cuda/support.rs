@@ -8,10 +8,10 @@ use std::{env, panic, process, thread};
 
 use collscope_algos::{Backend, Comm, CommBuilder, WorkResult};
 use collscope_config::Config;
+use collscope_model::Sample;
+use collscope_model::job::{self, JobBuilder, OpRecord, OpState};
 use collscope_profiler::Profiler;
-use collscope_trace::Sample;
-use collscope_trace::job::{self, JobBuilder, OpRecord, OpState};
-use collscope_trace::record::{self, LoadOptions};
+use collscope_record::reader::{self, LoadOptions};
 use parking_lot::{Mutex, MutexGuard};
 use tempfile::TempDir;
 
@@ -120,10 +120,10 @@ impl Job {
     fn records(&self) -> job::Job {
         self.profiler.flush();
         let files = std::fs::read_dir(self.dir.path()).unwrap().map(|entry| entry.unwrap().path());
-        let files = files.filter(|file| std::fs::read(file).is_ok_and(|it| record::is_record(&it)));
+        let files = files.filter(|file| std::fs::read(file).is_ok_and(|it| reader::is_record(&it)));
         let (mut job, mut options) = (JobBuilder::default(), LoadOptions::default());
         options.samples = true;
-        record::load(&files.collect::<Vec<_>>(), &options, &mut job, &|_| ());
+        reader::load(&files.collect::<Vec<_>>(), &options, &mut job, &|_| ());
         job.finish()
     }
 }

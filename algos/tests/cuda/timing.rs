@@ -6,10 +6,10 @@ use std::thread;
 use std::time::Duration;
 
 use collscope_algos::{Backend, DType, OpKind, WorkResult};
+use collscope_model::Timer;
 use collscope_profiler::gpu::GpuTimer;
 use collscope_profiler::gpu::driver::{Entered, Stream};
 use collscope_profiler::{CommInfo, Communicator, Config, Hooks, Op, OpInfo, Profiler};
-use collscope_trace::Timer;
 
 use crate::device::{self, Graph, Spinner};
 use crate::standin;

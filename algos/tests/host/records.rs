@@ -3,10 +3,10 @@
 use collscope_algos::ReduceOp::{Max, Sum};
 use collscope_algos::{Algo, Call, CallGroup, Comm, DType, InPlace, Label, OpKind, WorkResult};
 use collscope_config::Config;
+use collscope_model::Phase;
+use collscope_model::job::{Job, JobBuilder, OpState};
 use collscope_profiler::Profiler;
-use collscope_trace::Phase;
-use collscope_trace::job::{Job, JobBuilder, OpState};
-use collscope_trace::record::{self, LoadOptions};
+use collscope_record::reader::{self, LoadOptions};
 
 use crate::support::{BRIEF, PATIENT, on_each};
 
@@ -20,8 +20,8 @@ fn recorded(size: u32, settings: &[(&str, &str)], rank: impl Fn(&Comm) + Sync) -
     on_each(&Comm::builder().profiler(&profiler).connect_threads(size).unwrap(), rank);
     drop(profiler);
 
-    let (mut job, files) = (JobBuilder::default(), record::files_in(dir.path()).unwrap());
-    record::load(&files, &LoadOptions { samples: true, ..Default::default() }, &mut job, &|_| {});
+    let (mut job, files) = (JobBuilder::default(), reader::files_in(dir.path()).unwrap());
+    reader::load(&files, &LoadOptions { samples: true, ..Default::default() }, &mut job, &|_| {});
     let job = job.finish();
     assert_eq!(job.ranks().len(), size as usize);
     job
@@ -85,7 +85,7 @@ fn every_algorithm_reports_its_phases() {
             // Each time is rounded on its own.
             assert!(ctrl.total_ns + data.total_ns <= sample.total_ns() + 10, "{sample:?}");
         }
-        let registered = |sample: &&collscope_trace::Sample| sample.phase(Phase::BufReg).is_some();
+        let registered = |sample: &&collscope_model::Sample| sample.phase(Phase::BufReg).is_some();
         assert!(samples.iter().filter(registered).count() >= 10);
     }
 }

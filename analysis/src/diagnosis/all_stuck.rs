@@ -1,7 +1,7 @@
 //! Ops that every rank entered and none finished.
 
-use collscope_trace::WorkResult;
-use collscope_trace::job::{History, OpState};
+use collscope_model::WorkResult;
+use collscope_model::job::{History, OpState};
 
 use super::graph::{Meeting, Role};
 use super::hang::Hang;

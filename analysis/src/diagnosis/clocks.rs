@@ -3,7 +3,7 @@
 //! A collective that synchronises ends at nearly the same moment on all its ranks, so the
 //! differences between its recorded ends are the offsets between their clocks.
 
-use collscope_trace::job::{OpRecord, Time};
+use collscope_model::job::{OpRecord, Time};
 use rustc_hash::FxHashMap;
 
 use super::index::{Index, Seat, synchronises};

@@ -1,7 +1,7 @@
 //! Deadlocks in sources that show no completions, where every rank made the calls but not in one
 //! order.
 
-use collscope_trace::job::{History, Source};
+use collscope_model::job::{History, Source};
 
 use super::doubt::RUN_AHEAD;
 use super::hang::Hang;

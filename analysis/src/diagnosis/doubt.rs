@@ -1,6 +1,6 @@
 //! When a rank's absence from a record without times is no evidence that it was absent.
 
-use collscope_trace::job::History;
+use collscope_model::job::History;
 use rustc_hash::FxHashMap;
 
 use super::graph::{Meeting, Role, has_left};

@@ -1,6 +1,6 @@
 //! All-to-alls with sizes per peer, in which each pair of ranks must agree.
 
-use collscope_trace::job::Call;
+use collscope_model::job::Call;
 
 use super::index::{Index, Seat};
 use super::mismatch::{NO_MAJORITY, Vote};

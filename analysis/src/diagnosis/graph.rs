@@ -1,6 +1,6 @@
 //! Who waits for whom: ranks wait in meetings, and a meeting waits for the ranks not in it.
 
-use collscope_trace::job::{Liveness, OpRecord};
+use collscope_model::job::{Liveness, OpRecord};
 use rustc_hash::FxHashMap;
 
 use super::clocks::SECOND;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use collscope_trace::job::{Liveness, OpRecord};
+use collscope_model::job::{Liveness, OpRecord};
 
 use super::graph::{Graph, Meeting, Role, has_left};
 use super::index::{has_failed, is_unreported, synchronises};

@@ -3,7 +3,7 @@
 //! All ranks leave such an op together, so the one that came last waited least. That compares
 //! durations only, each from one clock, and no offset between hosts can enter it.
 
-use collscope_trace::job::{CommId, History, OpRecord, Rank, Time};
+use collscope_model::job::{CommId, History, OpRecord, Rank, Time};
 
 use super::index::{Index, Seat, synchronises};
 

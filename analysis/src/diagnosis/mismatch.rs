@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use collscope_trace::OpKind;
-use collscope_trace::job::{Call, History, OpRecord};
+use collscope_model::OpKind;
+use collscope_model::job::{Call, History, OpRecord};
 use rustc_hash::FxHashMap;
 
 use super::exchange::{balance, place_of, uneven_exchange};

@@ -35,7 +35,7 @@ mod terms;
 mod verdict;
 mod words;
 
-use collscope_trace::Job;
+use collscope_model::Job;
 
 pub use lateness::Lateness;
 pub use verdict::{Diagnosis, Finding, FindingKind, StuckOp, Verdict};

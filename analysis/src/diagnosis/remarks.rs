@@ -1,6 +1,6 @@
 //! The verdict on a job in which no fault was found, and the remarks that go with any verdict.
 
-use collscope_trace::job::{History, Liveness, OpRecord, OpState, Rank};
+use collscope_model::job::{History, Liveness, OpRecord, OpState, Rank};
 
 use super::index::{has_failed, is_unreported};
 use super::scene::{LIVE_PATIENCE, Scene};
@@ -12,7 +12,7 @@ const ERRORS_SHOWN: usize = 3;
 fn extent(scene: &Scene) -> String {
     let job = scene.index.job;
     let mut members = job.ranks().iter().flat_map(|rank| &rank.members);
-    let wrapped = members.any(|member| member.history == collscope_trace::job::History::Window);
+    let wrapped = members.any(|member| member.history == collscope_model::job::History::Window);
     let (ops, ranks) = (words::count(job.records(), "op"), words::count(job.ranks().len(), "rank"));
     format!("{}{ops} on {ranks}", if wrapped && job.records() > 1 { "the last " } else { "" })
 }

@@ -1,7 +1,7 @@
 //! What explains a hang when nothing is proven: each rule here holds only if those before it fail.
 
-use collscope_trace::WorkResult;
-use collscope_trace::job::{History, Liveness, OpState};
+use collscope_model::WorkResult;
+use collscope_model::job::{History, Liveness, OpState};
 
 use super::graph::{Meeting, Role, SNAPSHOT_HORIZON, has_left};
 use super::hang::{Hang, Stall};

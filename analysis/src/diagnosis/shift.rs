@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use collscope_trace::job::{Call, OpRecord};
+use collscope_model::job::{Call, OpRecord};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::index::{Index, Seat};

@@ -1,6 +1,6 @@
 //! Telling ranks that are always late from lateness that wanders, and from noise.
 
-use collscope_trace::job::OpRecord;
+use collscope_model::job::OpRecord;
 
 use super::clocks::nanoseconds;
 use super::index::{Index, Seat, synchronises};

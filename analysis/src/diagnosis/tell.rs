@@ -1,7 +1,7 @@
 //! The sentences that describe a hang.
 
-use collscope_trace::job::{Liveness, OpRecord, OpState};
-use collscope_trace::{OpKind, WorkResult};
+use collscope_model::job::{Liveness, OpRecord, OpState};
+use collscope_model::{OpKind, WorkResult};
 
 use super::graph::Meeting;
 use super::index::{has_failed, is_unreported};

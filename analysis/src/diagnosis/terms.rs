@@ -2,8 +2,8 @@
 
 use std::hash::BuildHasher;
 
-use collscope_trace::job::{Call, OpRecord, OpState, Source};
-use collscope_trace::{DType, OpKind, ReduceOp, WorkResult};
+use collscope_model::job::{Call, OpRecord, OpState, Source};
+use collscope_model::{DType, OpKind, ReduceOp, WorkResult};
 use rustc_hash::FxBuildHasher;
 
 use super::scene::{Scene, View};

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use collscope_trace::Job;
-use collscope_trace::text::printable;
+use collscope_model::Job;
+use collscope_model::text::printable;
 use serde::{Serialize, Serializer};
 
 use super::words;

@@ -1,8 +1,8 @@
 //! Ranks, ops and call sites as the findings name them.
 
-use collscope_trace::job::{Frame, OpRecord, Rank, Source};
-use collscope_trace::text::{duration, rank_ranges};
-use collscope_trace::{Job, OpKind};
+use collscope_model::job::{Frame, OpRecord, Rank, Source};
+use collscope_model::text::{duration, rank_ranges};
+use collscope_model::{Job, OpKind};
 
 use super::index::{Index, Seat};
 use super::verdict::{Finding, sorted};

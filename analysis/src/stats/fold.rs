@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use collscope_trace::Job;
-use collscope_trace::job::CommId;
+use collscope_model::Job;
+use collscope_model::job::CommId;
 use rustc_hash::FxHashMap;
 
 use super::{Kind, Profile, ProfileRow};

@@ -3,7 +3,7 @@
 //! A dense histogram takes tens of kilobytes and a large job has thousands of rows, so latencies
 //! stay sparse and a histogram exists only while it is read.
 
-use collscope_trace::job::Latency;
+use collscope_model::job::Latency;
 use hdrhistogram::Histogram;
 
 const SIGNIFICANT_DIGITS: u8 = 2;

@@ -1,7 +1,7 @@
 //! Where each rank had got to when its record was read.
 
-use collscope_trace::WorkResult;
-use collscope_trace::job::{Liveness, OpRecord, OpState, Rank};
+use collscope_model::WorkResult;
+use collscope_model::job::{Liveness, OpRecord, OpState, Rank};
 
 /// Whether an op is known not to have done its work: it is in flight, timed out or failed.
 pub fn is_unfinished(op: &OpRecord) -> bool {

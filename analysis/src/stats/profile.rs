@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use collscope_trace::job::{Comm, CommId, History, OpRecord, Rank};
-use collscope_trace::{Job, SizeClass};
+use collscope_model::job::{Comm, CommId, History, OpRecord, Rank};
+use collscope_model::{Job, SizeClass};
 use rustc_hash::FxHashMap;
 
 use super::latency::{self, Timed};

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use collscope_trace::job::{CommId, Latency, Member, Row};
-use collscope_trace::{OpKind, Phase, SizeClass};
+use collscope_model::job::{CommId, Latency, Member, Row};
+use collscope_model::{OpKind, Phase, SizeClass};
 
 use super::latency::merge;
 

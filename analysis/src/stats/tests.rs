@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, History, JobBuilder, Latency, Liveness, Member, OpRecord, OpState, Rank, Row, Source,
     Time,
 };
-use collscope_trace::{DType, Job, OpKind, Phase, SizeClass, WorkResult};
+use collscope_model::{DType, Job, OpKind, Phase, SizeClass, WorkResult};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -1,8 +1,8 @@
 //! `check_calls`: whether the calls would run, whatever became of them.
 
 use collscope_analysis::diagnosis::{Verdict, check_calls};
-use collscope_trace::OpKind;
-use collscope_trace::job::Source;
+use collscope_model::OpKind;
+use collscope_model::job::Source;
 
 use crate::jobs::*;
 

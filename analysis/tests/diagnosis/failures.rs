@@ -1,8 +1,8 @@
 //! Ways in which real jobs have failed, each reduced from a public report.
 
 use collscope_analysis::diagnosis::{FindingKind, Verdict, diagnose};
-use collscope_trace::OpKind;
-use collscope_trace::job::{Call, History, Liveness, PeerCounts, Source};
+use collscope_model::OpKind;
+use collscope_model::job::{Call, History, Liveness, PeerCounts, Source};
 
 use crate::jobs::*;
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, CommId, Frame, History, JobBuilder, Liveness, Member, OpRecord, OpState, Rank, Source,
     Time,
 };
-use collscope_trace::{DType, Job, OpKind, WorkResult};
+use collscope_model::{DType, Job, OpKind, WorkResult};
 
 pub const DONE: OpState = OpState::Ended(WorkResult::Success);
 pub const PENDING: OpState = OpState::Pending;

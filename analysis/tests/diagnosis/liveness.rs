@@ -1,8 +1,8 @@
 //! Records with heartbeats: who died first, who was killed afterwards, and what is still running.
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
-use collscope_trace::job::{Liveness, OpState};
-use collscope_trace::{OpKind, WorkResult};
+use collscope_model::job::{Liveness, OpState};
+use collscope_model::{OpKind, WorkResult};
 
 use crate::jobs::*;
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use collscope_analysis::diagnosis::{check_calls, diagnose, lateness};
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, CommId, History, JobBuilder, Liveness, Member, OpRecord, OpState, PeerCounts, Progress,
     Rank, Source, Time,
 };
-use collscope_trace::{DType, Job, OpKind, WorkResult};
+use collscope_model::{DType, Job, OpKind, WorkResult};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

@@ -1,8 +1,8 @@
 //! Dumps and logs, which know less than collscope's own records, and may be lost or out of date.
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
-use collscope_trace::OpKind;
-use collscope_trace::job::{Call, History, Progress, Source};
+use collscope_model::OpKind;
+use collscope_model::job::{Call, History, Progress, Source};
 
 use crate::jobs::*;
 

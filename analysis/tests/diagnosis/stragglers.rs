@@ -1,7 +1,7 @@
 //! Lateness: persistent, periodic, inherited, or only noise.
 
 use collscope_analysis::diagnosis::{Verdict, diagnose, lateness};
-use collscope_trace::OpKind;
+use collscope_model::OpKind;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

@@ -1,8 +1,8 @@
 //! How a verdict reads, and what its JSON holds.
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
-use collscope_trace::OpKind;
-use collscope_trace::job::{Call, Frame, Liveness};
+use collscope_model::OpKind;
+use collscope_model::job::{Call, Frame, Liveness};
 
 use crate::jobs::*;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
-use collscope_trace::Job;
+use collscope_model::Job;
 use serde::Serialize;
 
 use crate::input::{self, Options};

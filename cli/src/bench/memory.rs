@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use collscope_algos::{Backend, Buffer, Comm, DType, Input, Output};
 use collscope_config::parse_size;
-use collscope_trace::text;
+use collscope_model::text;
 
 const PAGE: usize = 4096;
 

@@ -9,7 +9,7 @@ mod timing;
 
 use anyhow::{Result, ensure};
 use collscope_algos::{Backend, Comm, OpKind};
-use collscope_trace::text;
+use collscope_model::text;
 use serde::Serialize;
 
 use crate::launch::{self, Plan};

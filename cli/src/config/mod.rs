@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use anyhow::Result;
 use collscope_config::{Config, Entry, Value};
-use collscope_trace::text::printable;
+use collscope_model::text::printable;
 use serde::Serialize;
 
 use crate::output::{self, Exit};

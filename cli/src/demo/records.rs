@@ -9,8 +9,8 @@ use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use collscope_config::Launcher;
-use collscope_trace::Job;
-use collscope_trace::job::Liveness;
+use collscope_model::Job;
+use collscope_model::job::Liveness;
 
 use crate::input;
 use crate::launch::{Plan, Signals};

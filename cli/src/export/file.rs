@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use collscope_trace::Job;
+use collscope_model::Job;
 
 /// Where an output's bytes go.
 pub type Sink<'a> = BufWriter<&'a mut dyn Write>;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use collscope_formats::export::{jsonl, perfetto, prometheus};
-use collscope_trace::Job;
-use collscope_trace::job::History;
+use collscope_model::Job;
+use collscope_model::job::History;
 
 use crate::input::{self, Options};
 use crate::output::Exit;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use collscope_formats::export::torch::{Dumps, FILE_PREFIX, is_exported};
-use collscope_trace::Job;
+use collscope_model::Job;
 
 use super::file;
 

@@ -1,8 +1,8 @@
 //! Checks the ranks against each other.
 
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, check_calls, diagnose};
-use collscope_trace::job::{CommId, Liveness, OpRecord, OpState, Rank, Source, Time};
-use collscope_trace::{Job, WorkResult};
+use collscope_model::job::{CommId, Liveness, OpRecord, OpState, Rank, Source, Time};
+use collscope_model::{Job, WorkResult};
 use rustc_hash::FxHashMap;
 
 use super::ledger::Ledger;

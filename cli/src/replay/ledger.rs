@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use collscope_trace::job::Call;
+use collscope_model::job::Call;
 use serde::{Deserialize, Serialize};
 
 /// Calls on each of the source's ranks.

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use collscope_algos::Backend;
 use collscope_analysis::diagnosis::{Diagnosis, Verdict};
 use collscope_config::Launcher;
-use collscope_trace::{Job, text};
+use collscope_model::{Job, text};
 use serde::{Deserialize, Serialize};
 
 use super::args::Args;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use collscope_trace::{DType, OpKind, ReduceOp};
+use collscope_model::{DType, OpKind, ReduceOp};
 use serde::{Deserialize, Serialize};
 
 /// How many different starts an input has, and how far apart they are in bytes. Successive calls

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use collscope_trace::{OpKind, SizeClass};
+use collscope_model::{OpKind, SizeClass};
 use serde::Serialize;
 
 use super::program::Timed;

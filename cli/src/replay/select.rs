@@ -1,8 +1,8 @@
 //! `--comm`: cuts a job down to one communicator.
 
 use anyhow::{Result, bail};
-use collscope_trace::Job;
-use collscope_trace::job::{Comm, CommId, EventKind, JobBuilder, Rank};
+use collscope_model::Job;
+use collscope_model::job::{Comm, CommId, EventKind, JobBuilder, Rank};
 use serde::{Deserialize, Serialize};
 
 use crate::report::words;

@@ -1,7 +1,7 @@
 //! What a replay, or its check, has to say: as text and as JSON.
 
 use anyhow::Result;
-use collscope_trace::text::{self, printable};
+use collscope_model::text::{self, printable};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use collscope_trace::Job;
+use collscope_model::Job;
 
 use crate::input::{self, Options};
 

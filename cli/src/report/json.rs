@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use collscope_analysis::stats::{ProfileRow, Sampling, quantiles_ns};
-use collscope_trace::Phase;
+use collscope_model::Phase;
 use serde::Serialize;
 
 use super::view::View;

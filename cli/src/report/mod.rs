@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use collscope_trace::Job;
+use collscope_model::Job;
 
 use self::view::View;
 use crate::export::file;

@@ -1,7 +1,7 @@
 //! A job with its profile, ready to be shown.
 
 use collscope_analysis::stats::{self, CommGroup, Profile, ProfileRow};
-use collscope_trace::{Job, Phase, text};
+use collscope_model::{Job, Phase, text};
 
 use super::words::{self, count, counted};
 

@@ -1,7 +1,7 @@
 //! Ranks gathered by where they are, so that thousands take a few lines.
 
 use collscope_analysis::stats::Position;
-use collscope_trace::Job;
+use collscope_model::Job;
 use rustc_hash::FxHashMap;
 
 use super::words;

@@ -1,9 +1,9 @@
 //! Figures and names as the text, the live view and the page all word them.
 
 use collscope_analysis::stats::{CommGroup, Kind, Position};
-use collscope_trace::job::{Liveness, OpRecord, OpState, Rank, Time};
-use collscope_trace::text::{self, printable};
-use collscope_trace::{Job, Phase, WorkResult};
+use collscope_model::job::{Liveness, OpRecord, OpState, Rank, Time};
+use collscope_model::text::{self, printable};
+use collscope_model::{Job, Phase, WorkResult};
 
 /// What stands for a figure that is not known.
 pub const ABSENT: &str = "-";

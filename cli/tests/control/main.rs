@@ -4,9 +4,9 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use collscope_trace::Job;
-use collscope_trace::job::JobBuilder;
-use collscope_trace::record::{self, LoadOptions};
+use collscope_model::Job;
+use collscope_model::job::JobBuilder;
+use collscope_record::reader::{self, LoadOptions};
 
 fn collscope(args: &[&str], dir: &Path) -> (Option<i32>, String) {
     let output =
@@ -56,7 +56,7 @@ fn wait_for(dir: &Path, done: impl Fn(&Job) -> bool) -> Job {
     loop {
         let (mut job, options) =
             (JobBuilder::default(), LoadOptions { samples: true, ..LoadOptions::default() });
-        record::load(&record::files_in(dir).unwrap(), &options, &mut job, &|_| {});
+        reader::load(&reader::files_in(dir).unwrap(), &options, &mut job, &|_| {});
         let job = job.finish();
         if done(&job) {
             return job;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use collscope_algos::{Call, Comm, InPlace};
+use collscope_model::{DType, OpKind, WorkResult};
 use collscope_profiler::{CommInfo, Communicator, Label, Op, Profiler};
-use collscope_trace::{DType, OpKind, WorkResult};
 use serde_json::{Value, json};
 
 use crate::{Folder, assert_has, figures};

@@ -13,8 +13,8 @@ use std::{env, fs, thread};
 use collscope_algos::Comm;
 use collscope_config::Config;
 use collscope_formats::import::{self, Options};
+use collscope_model::Job;
 use collscope_profiler::Profiler;
-use collscope_trace::Job;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -1,8 +1,8 @@
 //! Recording a replay gives the calls of the original.
 
 use collscope_algos::{Algo, Call, CallGroup, Comm, DType, Input, Label, OpKind, Output, ReduceOp};
-use collscope_trace::Job;
-use collscope_trace::job::{Event, EventKind, OpRecord, Rank};
+use collscope_model::Job;
+use collscope_model::job::{Event, EventKind, OpRecord, Rank};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;

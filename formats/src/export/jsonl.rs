@@ -5,8 +5,8 @@
 use std::io::{self, Write};
 
 use collscope_analysis::stats::state_name;
-use collscope_trace::Job;
-use collscope_trace::job::{Event, EventKind, OpRecord, Rank, Time};
+use collscope_model::Job;
+use collscope_model::job::{Event, EventKind, OpRecord, Rank, Time};
 use serde::Serialize;
 
 use super::{call_site, op_bytes};

@@ -6,7 +6,7 @@ mod pickle;
 pub mod prometheus;
 pub mod torch;
 
-use collscope_trace::job::{Frame, OpRecord, Rank};
+use collscope_model::job::{Frame, OpRecord, Rank};
 
 /// Where an op was called, as `file:line`.
 fn call_site(op: &OpRecord) -> Option<String> {
@@ -15,6 +15,6 @@ fn call_site(op: &OpRecord) -> Option<String> {
 }
 
 /// An op's size, where the source tells it.
-fn op_bytes(job: &collscope_trace::Job, rank: &Rank, op: &OpRecord) -> Option<u64> {
+fn op_bytes(job: &collscope_model::Job, rank: &Rank, op: &OpRecord) -> Option<u64> {
     collscope_analysis::stats::op_bytes(job.comm(rank.member_of(op).comm), op)
 }

@@ -10,9 +10,9 @@ use std::io::{self, Write};
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
 use collscope_analysis::stats::{Position, ProfileRow, Totals, histogram, profile};
-use collscope_trace::job::{Latency, Liveness};
-use collscope_trace::text::printable;
-use collscope_trace::{Job, Phase};
+use collscope_model::job::{Latency, Liveness};
+use collscope_model::text::printable;
+use collscope_model::{Job, Phase};
 
 /// The most label sets. The rows of any more are summed in one for each op.
 const MOST_LABEL_SETS: usize = 256;

@@ -8,8 +8,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use collscope_analysis::stats::is_unfinished;
-use collscope_trace::job::{Call, Comm, CommId, History, OpRecord, OpState, Rank, Time};
-use collscope_trace::{DType, Job, OpKind};
+use collscope_model::job::{Call, Comm, CommId, History, OpRecord, OpState, Rank, Time};
+use collscope_model::{DType, Job, OpKind};
 use rustc_hash::FxHashMap;
 
 use super::pickle::Pickle;

@@ -1,6 +1,6 @@
 //! The limits on what is read. All are far above real use; `docs/inputs.md` lists them.
 
-pub use collscope_trace::job::MAX_RANKS;
+pub use collscope_model::job::MAX_RANKS;
 
 /// Bytes in one PyTorch dump, after decompression.
 pub const MAX_DUMP_BYTES: usize = 256 << 20;

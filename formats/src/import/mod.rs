@@ -16,8 +16,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use collscope_trace::Job;
-pub use collscope_trace::record::LoadOptions;
+use collscope_model::Job;
+pub use collscope_record::reader::LoadOptions;
 use rayon::prelude::*;
 
 /// What is looked for, for the error that says that none of it was found.

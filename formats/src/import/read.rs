@@ -5,8 +5,8 @@ use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
-use collscope_trace::job::Source;
-use collscope_trace::record::is_record;
+use collscope_model::job::Source;
+use collscope_record::reader::is_record;
 use rustc_hash::FxHashMap;
 
 use super::calls::Process;

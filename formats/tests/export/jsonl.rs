@@ -1,5 +1,5 @@
 use collscope_formats::export::jsonl;
-use collscope_trace::job::{Event, EventKind};
+use collscope_model::job::{Event, EventKind};
 use serde_json::{Value, json};
 
 use super::*;

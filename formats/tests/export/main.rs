@@ -10,10 +10,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use collscope_formats::import;
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, History, JobBuilder, Member, OpRecord, OpState, Rank, Source, Time,
 };
-use collscope_trace::{DType, Job, OpKind, WorkResult};
+use collscope_model::{DType, Job, OpKind, WorkResult};
 
 const HOSTILE: &str = "a\"b\\c\n\x1b[2J</script>勾配";
 const EPOCH_NS: u64 = 1_750_000_000_000_000_000;

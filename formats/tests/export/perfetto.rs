@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use collscope_formats::export::perfetto;
-use collscope_trace::{Phase, Sample};
+use collscope_model::{Phase, Sample};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;

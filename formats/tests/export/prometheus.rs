@@ -1,6 +1,6 @@
 use collscope_formats::export::prometheus;
-use collscope_trace::SizeClass;
-use collscope_trace::job::{Latency, Row};
+use collscope_model::SizeClass;
+use collscope_model::job::{Latency, Row};
 
 use super::*;
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use collscope_analysis::diagnosis::diagnose;
-use collscope_trace::Job;
+use collscope_model::Job;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;

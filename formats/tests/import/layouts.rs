@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use collscope_formats::import::{self, Error, Options};
-use collscope_trace::job::Source;
+use collscope_model::job::Source;
 
 use crate::support::*;
 

@@ -1,6 +1,6 @@
 //! `NCCL_DEBUG=INFO` lines.
 
-use collscope_trace::job::{History, Liveness};
+use collscope_model::job::{History, Liveness};
 
 use crate::support::*;
 

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use collscope_trace::Job;
-use collscope_trace::job::{History, Liveness};
+use collscope_model::Job;
+use collscope_model::job::{History, Liveness};
 
 use crate::support::*;
 

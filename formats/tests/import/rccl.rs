@@ -1,6 +1,6 @@
 //! RCCL's structured logs.
 
-use collscope_trace::job::Liveness;
+use collscope_model::job::Liveness;
 
 use crate::support::*;
 

@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use collscope_analysis::diagnosis::diagnose;
 use collscope_formats::import::{self, Error, Options};
-use collscope_trace::job::{OpState, Rank};
-use collscope_trace::{Job, WorkResult};
+use collscope_model::job::{OpState, Rank};
+use collscope_model::{Job, WorkResult};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! PyTorch's dumps.
 
-use collscope_trace::job::History;
+use collscope_model::job::History;
 use serde_json::{Value, json};
 
 use crate::support::*;

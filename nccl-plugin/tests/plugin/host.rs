@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
-use collscope_trace::WorkResult;
-use collscope_trace::job::{Job, JobBuilder, OpState, Rank, Row};
-use collscope_trace::record::{self, LoadOptions};
+use collscope_model::WorkResult;
+use collscope_model::job::{Job, JobBuilder, OpState, Rank, Row};
+use collscope_record::reader::{self, LoadOptions};
 use tempfile::TempDir;
 
 pub const VERSIONS: [u8; 3] = [4, 5, 6];
@@ -126,10 +126,10 @@ impl Run {
     }
 
     pub fn job_in(&self, dir: &str) -> Job {
-        let files = record::files_in(&self.path().join(dir)).unwrap();
+        let files = reader::files_in(&self.path().join(dir)).unwrap();
         let mut job = JobBuilder::default();
         let options = LoadOptions { samples: true, ..LoadOptions::default() };
-        record::load(&files, &options, &mut job, &|_| {});
+        reader::load(&files, &options, &mut job, &|_| {});
         job.finish()
     }
 

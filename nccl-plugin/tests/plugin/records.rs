@@ -1,8 +1,8 @@
 //! What is recorded of healthy jobs.
 
 use collscope_analysis::diagnosis::Verdict;
-use collscope_trace::job::{OpRecord, Rank};
-use collscope_trace::{DType, OpKind, Timer};
+use collscope_model::job::{OpRecord, Rank};
+use collscope_model::{DType, OpKind, Timer};
 
 use crate::host::{Run, SUCCESS, VERSIONS, assert_about, assert_verdict, total};
 

@@ -1,8 +1,9 @@
 //! Events that are missing, late, repeated, unknown or stale, and a host that comes and goes.
 
 use collscope_analysis::diagnosis::Verdict;
-use collscope_trace::job::{Job, OpRecord, OpState};
-use collscope_trace::{OpKind, record};
+use collscope_model::OpKind;
+use collscope_model::job::{Job, OpRecord, OpState};
+use collscope_record::reader;
 
 use crate::host::{Run, SUCCESS, VERSIONS, assert_about, assert_verdict, total};
 
@@ -94,7 +95,7 @@ fn reloading_leaks_nothing_and_keeps_one_record() {
     // A flush's thread may still be ending.
     assert!(printed.number("more_threads") <= 2 && printed.number("more_files") <= 1);
     assert!(printed.number("more_kib") < 1024, "{} KiB more", printed.number("more_kib"));
-    assert_eq!(record::files_in(&run.path().join("out")).unwrap().len(), 1);
+    assert_eq!(reader::files_in(&run.path().join("out")).unwrap().len(), 1);
     let job = run.job();
     let (rank, last) = (&job.ranks()[0], job.ranks()[0].ops.last().unwrap());
     assert_eq!(*job.comm(rank.member_of(last).comm).id, format!("{:#x}", 0xc0ffee + 299));

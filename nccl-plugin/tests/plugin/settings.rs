@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use collscope_trace::WorkResult;
-use collscope_trace::job::OpState;
+use collscope_model::WorkResult;
+use collscope_model::job::OpState;
 
 use crate::host::{Run, total};
 

@@ -1,8 +1,8 @@
 //! The diagnosis of jobs with a scripted fault.
 
 use collscope_analysis::diagnosis::{Verdict, diagnose, lateness};
-use collscope_trace::WorkResult;
-use collscope_trace::job::OpState;
+use collscope_model::WorkResult;
+use collscope_model::job::OpState;
 
 use crate::host::{Idle, Run, SUCCESS, VERSIONS, assert_about, assert_verdict, eventually};
 

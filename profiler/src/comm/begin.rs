@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use collscope_model::SizeClass;
+use collscope_record::layout::{Cursor, OpArgs, OpSlot, RowBlock, Wire, row_index};
 use collscope_sampling::Memo;
-use collscope_trace::SizeClass;
-use collscope_trace::layout::{Cursor, OpArgs, OpSlot, RowBlock, Wire, row_index};
 
 use super::CommState;
 use crate::label::site_number;

@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
-use collscope_trace::layout::calls::Entry;
-use collscope_trace::layout::{Wire, optional};
+use collscope_record::layout::calls::Entry;
+use collscope_record::layout::{Wire, optional};
 
 pub use builder::CommunicatorBuilder;
 pub use info::CommInfo;

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
-use collscope_trace::job::MAX_RANKS;
-use collscope_trace::layout::calls::Entry;
-use collscope_trace::layout::{
+use collscope_model::job::MAX_RANKS;
+use collscope_model::text::printable;
+use collscope_record::layout::calls::Entry;
+use collscope_record::layout::{
     CommHeader, CommView, OpSlot, Overlay, ROW_TABLE_WORDS, Wire, comm_flags, optional,
 };
-use collscope_trace::text::printable;
+use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 
 use super::CommInfo;
 use super::begin::{Turn, extra};

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use collscope_trace::layout::{Ending, OP_WORDS, OpArgs, SlotCopy};
-use collscope_trace::text::{self, printable};
+use collscope_model::text::{self, printable};
+use collscope_record::layout::{Ending, OP_WORDS, OpArgs, SlotCopy};
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::CommState;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use collscope_trace::layout::{FileKind, Wire};
-use collscope_trace::record::{unix_now_ns, write_copy};
+use collscope_record::layout::{FileKind, Wire};
+use collscope_record::reader::{unix_now_ns, write_copy};
 
 use super::Files;
 use crate::Config;

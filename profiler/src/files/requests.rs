@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use collscope_trace::control::Control;
-use collscope_trace::layout::Wire;
+use collscope_record::control::Control;
+use collscope_record::layout::Wire;
 
 use super::Files;
 use crate::recorder::Recorder;

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use collscope_trace::layout::{FileKind, Header};
-use collscope_trace::record::unix_now_ns;
+use collscope_record::layout::{FileKind, Header};
+use collscope_record::reader::unix_now_ns;
 use parking_lot::Mutex;
 
 use super::{Files, PERIOD};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use collscope_trace::WorkResult;
+use collscope_model::WorkResult;
 
 use super::driver::sys::CUresult::CUDA_ERROR_DEINITIALIZED;
 use super::inbox::{Inbox, Message, Pair, Signal, Trouble, Verdict};

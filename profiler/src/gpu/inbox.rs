@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use collscope_trace::WorkResult;
+use collscope_model::WorkResult;
 
 use super::GpuError;
 use super::driver::Event;

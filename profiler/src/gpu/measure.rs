@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use collscope_trace::{Phase, Timer};
+use collscope_model::{Phase, Timer};
 
 use super::driver::{Entered, Relaxed};
 use super::inbox::Pair;

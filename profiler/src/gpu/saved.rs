@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use collscope_trace::layout::Wire;
+use collscope_record::layout::Wire;
 
 use crate::op::OwnedOp;
 use crate::{ActiveOp, Communicator, Group, Op, OpKind};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use collscope_trace::WorkResult;
+use collscope_model::WorkResult;
 use parking_lot::Mutex;
 
 use super::device::Device;
@@ -27,7 +27,7 @@ use crate::{Communicator, Group, Op};
 ///
 /// ```no_run
 /// # use collscope_profiler::{Communicator, Op, gpu::{GpuError, GpuTimer}};
-/// # use collscope_trace::DType;
+/// # use collscope_model::DType;
 /// # fn launch_allreduce(stream: u64) {}
 /// # fn example(comm: &Communicator, stream: u64) -> Result<(), GpuError> {
 /// let timer = GpuTimer::new(comm)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use collscope_trace::layout::{Ending, OpArgs, OpSlot, PhaseTicks, SampleWords, Wire, calls};
+use collscope_record::layout::{Ending, OpArgs, OpSlot, PhaseTicks, SampleWords, Wire, calls};
 
 use super::{Flags, Live};
 use crate::store::totals::{self, Measured};

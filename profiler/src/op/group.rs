@@ -3,7 +3,7 @@
 use std::panic::Location;
 use std::sync::OnceLock;
 
-use collscope_trace::layout::calls::Entry;
+use collscope_record::layout::calls::Entry;
 
 use crate::{ActiveOp, Communicator, Op, Profiler};
 

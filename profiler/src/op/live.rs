@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use collscope_trace::layout::{OpArgs, OpSlot};
+use collscope_record::layout::{OpArgs, OpSlot};
 
 use super::trace::Trace;
 use crate::comm::CommState;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use collscope_trace::layout::{OpSlot, PhaseTicks, RowBlock, Wire};
+use collscope_record::layout::{OpSlot, PhaseTicks, RowBlock, Wire};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::Phase;

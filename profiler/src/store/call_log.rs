@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::Thread;
 use std::time::Duration;
 
-use collscope_trace::layout::calls::{Entry, MAX_LENGTH};
-use collscope_trace::layout::{FileKind, HEADER_WORDS, Header, Names, OpArgs, Wire};
+use collscope_record::layout::calls::{Entry, MAX_LENGTH};
+use collscope_record::layout::{FileKind, HEADER_WORDS, Header, Names, OpArgs, Wire};
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 

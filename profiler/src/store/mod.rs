@@ -13,7 +13,7 @@ use std::io;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
-use collscope_trace::layout::{
+use collscope_record::layout::{
     BUCKET_PAGE_WORDS, CommHeader, HEADER_WORDS, Header, Image, LatencyBlock, Overlay, RowBlock,
     Section, Wire,
 };

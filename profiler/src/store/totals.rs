@@ -3,7 +3,7 @@
 
 use std::sync::atomic::AtomicU64;
 
-use collscope_trace::layout::{
+use collscope_record::layout::{
     BUCKET_PAGE_WORDS, CommView, LatencyBlock, Overlay, RowBlock, Wire, bucket_of,
 };
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use collscope_analysis::diagnosis::diagnose;
-use collscope_trace::job::JobBuilder;
-use collscope_trace::layout::Wire;
-use collscope_trace::record::{self, LoadOptions};
+use collscope_model::job::JobBuilder;
+use collscope_record::layout::Wire;
+use collscope_record::reader::{self, LoadOptions};
 
 use crate::say::{error, info};
 use crate::shared::Shared;
@@ -44,7 +44,7 @@ pub(super) fn report(shared: &Shared, request: u64) {
         ..LoadOptions::default()
     };
     let mut job = JobBuilder::default();
-    record::load(&record::files_in(dir).unwrap_or_default(), &options, &mut job, &|_| {});
+    reader::load(&reader::files_in(dir).unwrap_or_default(), &options, &mut job, &|_| {});
     let job = job.finish();
     let (ranks, size) = (job.ranks().len(), job.comms().iter().filter_map(|comm| comm.size).max());
     let caveat = match job.world_size().max(size).filter(|&size| size as usize > ranks) {

@@ -10,8 +10,8 @@ mod watch;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use collscope_trace::layout::Wire;
-use collscope_trace::record::unix_now_ns;
+use collscope_record::layout::Wire;
+use collscope_record::reader::unix_now_ns;
 
 pub(crate) use watch::Watch;
 

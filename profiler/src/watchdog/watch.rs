@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use collscope_trace::layout::{OpArgs, Wire};
+use collscope_record::layout::{OpArgs, Wire};
 
 use crate::WorkResult;
 use crate::comm::CommState;

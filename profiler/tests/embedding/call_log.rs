@@ -1,7 +1,7 @@
 //! The call log has every call, in order.
 
+use collscope_model::job::{EventKind, History, OpState};
 use collscope_profiler::{CommInfo, DType, Op, OpKind, WorkResult};
-use collscope_trace::job::{EventKind, History, OpState};
 
 use crate::child::Child;
 use crate::support::*;

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
+use collscope_model::job::{Liveness, OpState, Rank};
 use collscope_profiler::Phase;
-use collscope_trace::job::{Liveness, OpState, Rank};
-use collscope_trace::layout::Header;
+use collscope_record::layout::Header;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

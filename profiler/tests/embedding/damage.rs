@@ -63,7 +63,7 @@ fn any_damage_gives_at_most_a_warning() {
                 bytes[*at.get(&in_use[kind])..][..8].copy_from_slice(&value.to_le_bytes());
             }
             // A heartbeat that looks recent would be watched for a while.
-            bytes[std::mem::offset_of!(collscope_trace::layout::Header, exited)] = 1;
+            bytes[std::mem::offset_of!(collscope_record::layout::Header, exited)] = 1;
             if changes.len() % 4 == 0 {
                 bytes.truncate(*cut.get(&in_use[kind]) + 3);
             }

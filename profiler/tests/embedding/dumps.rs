@@ -1,7 +1,7 @@
 //! Dumps on request, and the control file.
 
 use collscope_profiler::CommInfo;
-use collscope_trace::control::{Control, Start};
+use collscope_record::control::{Control, Start};
 
 use crate::child::Child;
 use crate::support::*;

@@ -6,8 +6,8 @@
 use std::path::Path;
 use std::process::Command;
 
+use collscope_model::job::{EventKind, Liveness, OpState};
 use collscope_profiler::*;
-use collscope_trace::job::{EventKind, Liveness, OpState};
 
 use crate::support::*;
 

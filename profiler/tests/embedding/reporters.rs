@@ -65,5 +65,5 @@ fn exit_flushes_a_profiler_that_was_never_dropped() {
     let (status, log) = Child::start("exit", dir.path(), &[]).finish();
     assert!(status.success());
     assert_eq!(log, "sample 0\nsample 1\nsample 2\n");
-    assert_eq!(load(dir.path()).ranks()[0].liveness, collscope_trace::job::Liveness::Exited);
+    assert_eq!(load(dir.path()).ranks()[0].liveness, collscope_model::job::Liveness::Exited);
 }

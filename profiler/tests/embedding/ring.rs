@@ -1,7 +1,7 @@
 //! What the ring keeps.
 
+use collscope_model::job::{History, Liveness, OpState};
 use collscope_profiler::{CommInfo, DType, Label, Op, OpKind, ReduceOp, WorkResult};
-use collscope_trace::job::{History, Liveness, OpState};
 
 use crate::support::*;
 

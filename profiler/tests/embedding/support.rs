@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
+use collscope_model::Job;
+use collscope_model::job::JobBuilder;
 use collscope_profiler::{CommInfo, Communicator, Config, DType, Op, Profiler};
-use collscope_trace::Job;
-use collscope_trace::job::JobBuilder;
-use collscope_trace::record::{self, LoadOptions};
+use collscope_record::reader::{self, LoadOptions};
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
@@ -56,7 +56,7 @@ pub fn files(dir: &Path, ending: &str) -> Vec<PathBuf> {
 pub fn read(files: &[PathBuf]) -> Job {
     let mut job = JobBuilder::default();
     let options = LoadOptions { samples: true, call_log: true, ..LoadOptions::default() };
-    record::load(files, &options, &mut job, &|_| {});
+    reader::load(files, &options, &mut job, &|_| {});
     job.finish()
 }
 

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use collscope_model::job::{Liveness, OpState};
 use collscope_profiler::{CommInfo, CommunicatorBuilder, Label, Phase, Profiler, WorkResult};
-use collscope_trace::job::{Liveness, OpState};
 
 use crate::child::Child;
 use crate::support::*;
@@ -114,15 +114,15 @@ fn an_error_after_a_late_finish_is_still_logged_and_recorded() {
 
 #[test]
 fn the_desync_reading_keeps_to_its_budget() {
-    use collscope_trace::record::{self, LoadOptions};
+    use collscope_record::reader::{self, LoadOptions};
     let dir = folder();
     let comm = in_dir(dir.path(), &[]).communicator(CommInfo::new("nccl", 1, 0, 1000)).register();
     let exchange =
         collscope_profiler::Op::all_to_all_v(&[1; 1000], &[1; 1000], collscope_profiler::DType::U8);
     (0..500).for_each(|_| _ = comm.begin(exchange).finish());
     let read = |op_budget| {
-        let mut job = collscope_trace::job::JobBuilder::default();
-        record::load(
+        let mut job = collscope_model::job::JobBuilder::default();
+        reader::load(
             &files(dir.path(), "record"),
             &LoadOptions { op_budget, last_ops: Some(64), ..Default::default() },
             &mut job,
@@ -211,7 +211,7 @@ fn one_rank_reports_who_never_came_and_all_ranks_dump() {
         let waiting = [start("stuck", "0", "2s"), start("stuck", "1", "2s")];
         wait_until("all have dumped and both timed out", || {
             let job = read(&files(dir.path(), "dump"));
-            let timed_out = |rank: &&collscope_trace::job::Rank| {
+            let timed_out = |rank: &&collscope_model::job::Rank| {
                 rank.ops.iter().any(|op| op.state == OpState::Ended(WorkResult::Timeout))
             };
             job.ranks().len() == 3 && job.ranks().iter().filter(timed_out).count() == 2

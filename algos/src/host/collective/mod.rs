@@ -7,7 +7,7 @@ mod shared;
 mod steps;
 mod uneven;
 
-use collscope_trace::{OpKind, Phase};
+use collscope_model::{OpKind, Phase};
 
 use self::flow::{Cut, Flow, Ranks};
 use self::relay::Schedule;

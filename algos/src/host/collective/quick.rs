@@ -6,8 +6,8 @@
 use std::hint;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use collscope_model::{OpKind, Phase, WorkResult};
 use collscope_profiler::ActiveOp;
-use collscope_trace::{OpKind, Phase, WorkResult};
 
 use super::is_one_shot;
 use crate::host::SHARE_FROM;

@@ -3,7 +3,7 @@
 //! The output is cut into a block for each rank. In each hop a rank offers some blocks that it
 //! has, and takes some from one peer.
 
-use collscope_trace::Phase;
+use collscope_model::Phase;
 
 use super::shared::{Lend, Offer, Peers};
 use super::steps::Steps;

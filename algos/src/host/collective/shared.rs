@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use collscope_trace::Phase;
+use collscope_model::Phase;
 
 use super::flow::{Cut, Flow};
 use super::steps::Steps;

@@ -10,7 +10,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use collscope_trace::Phase;
+use collscope_model::Phase;
 
 use crate::Error;
 use crate::host::SHARED;

@@ -1,6 +1,6 @@
 //! All-to-all-v. Its opening carries each rank's counts, so that all ranks check every pair.
 
-use collscope_trace::Phase;
+use collscope_model::Phase;
 
 use super::flow::{Cut, Flow, Ranks};
 use super::shared::{Lend, Offer, Peers};

@@ -1,6 +1,6 @@
 //! The reduction kernels: one loop, compiled for each type, reduction and instruction set.
 
-use collscope_trace::{DType, ReduceOp};
+use collscope_model::{DType, ReduceOp};
 
 #[cfg(target_arch = "x86_64")]
 use super::number::NativeF16;

@@ -10,8 +10,8 @@ mod transfers;
 
 use std::ops::Range;
 
-use collscope_trace::job::{Call, Comm, CommId, History, MAX_RANKS, OpRecord, OpState, Rank};
-use collscope_trace::{Job, OpKind, WorkResult};
+use collscope_model::job::{Call, Comm, CommId, History, MAX_RANKS, OpRecord, OpState, Rank};
+use collscope_model::{Job, OpKind, WorkResult};
 use rustc_hash::FxHashMap;
 
 pub(super) use seat::Seat;

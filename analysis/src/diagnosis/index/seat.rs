@@ -1,7 +1,7 @@
 //! One rank's part in a lane.
 
-use collscope_trace::Job;
-use collscope_trace::job::{History, Member, OpRecord};
+use collscope_model::Job;
+use collscope_model::job::{History, Member, OpRecord};
 
 /// One rank's part in a lane.
 pub struct Seat<'a> {

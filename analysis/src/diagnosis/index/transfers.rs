@@ -1,6 +1,6 @@
 //! Pairing sends with receives, first in, first out.
 
-use collscope_trace::job::{OpRecord, OpState};
+use collscope_model::job::{OpRecord, OpState};
 use rustc_hash::FxHashMap;
 
 use super::{End, Holders, Index, Lane, Seat, in_order, is_unreported};

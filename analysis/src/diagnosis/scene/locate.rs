@@ -1,6 +1,6 @@
 //! Which ops a rank waits in, and how it stands to those that others wait in.
 
-use collscope_trace::job::{History, OpRecord, OpState};
+use collscope_model::job::{History, OpRecord, OpState};
 
 use super::{Scene, Standing, View, Wait};
 use crate::diagnosis::index::{Seat, batch_end, has_failed, is_unreported, synchronises};

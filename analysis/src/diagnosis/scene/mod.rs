@@ -3,8 +3,8 @@
 mod locate;
 mod patience;
 
-use collscope_trace::job::{History, Liveness, OpRecord, OpState, Rank};
-use collscope_trace::{OpKind, WorkResult};
+use collscope_model::job::{History, Liveness, OpRecord, OpState, Rank};
+use collscope_model::{OpKind, WorkResult};
 
 use super::clocks::{Clocks, MILLISECOND, SECOND, nanoseconds};
 use super::index::{Index, Seat, has_failed, synchronises};

@@ -1,6 +1,6 @@
 //! How long ranks have waited, and whether that is long.
 
-use collscope_trace::job::{Liveness, OpRecord, Time};
+use collscope_model::job::{Liveness, OpRecord, Time};
 
 use super::{HEARTBEAT_SLACK, LIVE_PATIENCE, Scene, View, timed_out};
 use crate::diagnosis::clocks::{MILLISECOND, nanoseconds};

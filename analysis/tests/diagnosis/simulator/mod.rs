@@ -19,7 +19,7 @@ mod run;
 use std::collections::{BTreeMap, HashMap};
 
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
-use collscope_trace::Job;
+use collscope_model::Job;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

@@ -1,7 +1,7 @@
 //! Random training programs, and the faults that are put into them.
 
-use collscope_trace::job::{Call, PeerCounts};
-use collscope_trace::{DType, OpKind};
+use collscope_model::job::{Call, PeerCounts};
+use collscope_model::{DType, OpKind};
 use rand::RngExt;
 use rand::rngs::StdRng;
 

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, CommId, History, JobBuilder, Liveness, Member, OpRecord, OpState, Rank, Source, Time,
 };
-use collscope_trace::{Job, OpKind, WorkResult};
+use collscope_model::{Job, OpKind, WorkResult};
 use rand::RngExt;
 use rand::rngs::StdRng;
 

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use collscope_trace::OpKind;
-use collscope_trace::job::Call;
+use collscope_model::OpKind;
+use collscope_model::job::Call;
 use rand::RngExt;
 use rand::rngs::StdRng;
 

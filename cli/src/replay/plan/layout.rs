@@ -1,7 +1,7 @@
 //! Which record sits at each place of each communicator.
 
-use collscope_trace::Job;
-use collscope_trace::job::{Comm, CommId, Member};
+use collscope_model::Job;
+use collscope_model::job::{Comm, CommId, Member};
 
 use crate::replay::ledger::Ledger;
 use crate::report::words;

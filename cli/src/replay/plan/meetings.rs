@@ -3,8 +3,8 @@
 //! A *meeting* is one collective on all its ranks, or one send with its receive. Calls are only
 //! ever dropped by whole meetings, which cannot make the others mismatch or deadlock.
 
-use collscope_trace::job::{CommId, History, OpRecord, OpState};
-use collscope_trace::{Job, OpKind};
+use collscope_model::job::{CommId, History, OpRecord, OpState};
+use collscope_model::{Job, OpKind};
 use rustc_hash::FxHashMap;
 
 use super::layout::{Layout, Seat};

@@ -16,8 +16,8 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
-use collscope_trace::job::{CommId, EventKind};
-use collscope_trace::{Job, OpKind};
+use collscope_model::job::{CommId, EventKind};
+use collscope_model::{Job, OpKind};
 
 use super::ledger::Ledger;
 use layout::Layout;

@@ -1,7 +1,7 @@
 //! Puts each rank's calls, splits and destructions in order, and rehearses them.
 
-use collscope_trace::Job;
-use collscope_trace::job::{CommId, EventKind, History, Rank};
+use collscope_model::Job;
+use collscope_model::job::{CommId, EventKind, History, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::layout::{Layout, Seat};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use collscope_trace::job::{Call, CommId, OpRecord, Rank, Source, Time};
+use collscope_model::job::{Call, CommId, OpRecord, Rank, Source, Time};
 use rustc_hash::FxHashMap;
 
 use super::Schedule;

@@ -1,7 +1,7 @@
 //! Settles the arguments that the ranks of one op will use, from what each recorded.
 
-use collscope_trace::job::{Call, CommId, PeerCounts};
-use collscope_trace::{DType, OpKind, ReduceOp};
+use collscope_model::job::{Call, CommId, PeerCounts};
+use collscope_model::{DType, OpKind, ReduceOp};
 
 use crate::replay::ledger::Ledger;
 use crate::replay::program::{Parts, total};

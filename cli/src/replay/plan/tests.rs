@@ -1,8 +1,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use collscope_trace::job::*;
-use collscope_trace::{DType, Job, OpKind, ReduceOp, WorkResult};
+use collscope_model::job::*;
+use collscope_model::{DType, Job, OpKind, ReduceOp, WorkResult};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use collscope_algos::{Comm, DType, OpKind};
-use collscope_trace::text;
+use collscope_model::text;
 
 use crate::bench::memory::{Buffers, Memory};
 use crate::bench::pattern::Pattern;

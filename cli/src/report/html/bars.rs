@@ -1,7 +1,7 @@
 //! A bar for each costly kind of op: its share of the time, and its phases.
 
 use collscope_analysis::stats::ProfileRow;
-use collscope_trace::{Phase, text};
+use collscope_model::{Phase, text};
 
 use super::{COLOURS, Page, Text, about, legend, put};
 use crate::report::words::{self, counted, percent};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use collscope_analysis::stats::{ProfileRow, quantile_ns};
-use collscope_trace::{OpKind, text};
+use collscope_model::{OpKind, text};
 
 use super::{COLOURS, Page, Text, about, legend, put};
 use crate::report::words;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use collscope_analysis::diagnosis::lateness;
-use collscope_trace::text::duration;
+use collscope_model::text::duration;
 use rustc_hash::FxHashMap;
 
 use super::{Page, Text, about, put};

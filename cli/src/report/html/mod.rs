@@ -11,8 +11,8 @@ mod verdict;
 use std::fmt;
 
 use collscope_analysis::diagnosis::{Diagnosis, diagnose};
-use collscope_trace::OpKind;
-use collscope_trace::text::printable;
+use collscope_model::OpKind;
+use collscope_model::text::printable;
 
 use super::view::View;
 use super::words::{self, count, counted};

@@ -1,7 +1,7 @@
 //! The top of the page: the answer, and where each rank stopped.
 
 use collscope_analysis::diagnosis::Verdict;
-use collscope_trace::text::rank_ranges;
+use collscope_model::text::rank_ranges;
 
 use super::{Page, Text, about, put};
 use crate::report::whereabouts::places;

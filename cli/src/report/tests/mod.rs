@@ -2,7 +2,7 @@ mod scenario;
 
 use std::time::{Duration, Instant};
 
-use collscope_trace::Job;
+use collscope_model::Job;
 use serde_json::Value;
 
 pub use self::scenario::{Fault, Scenario};

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use collscope_analysis::stats;
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, Frame, History, JobBuilder, Latency, Liveness, Member, OpRecord, OpState, Progress, Rank,
     Row, Source, Time,
 };
-use collscope_trace::{DType, Job, OpKind, SizeClass, WorkResult};
+use collscope_model::{DType, Job, OpKind, SizeClass, WorkResult};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

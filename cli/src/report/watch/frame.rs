@@ -2,8 +2,8 @@
 
 use collscope_analysis::diagnosis::diagnose;
 use collscope_analysis::stats::{Position, quantiles_ns};
-use collscope_trace::job::Liveness;
-use collscope_trace::text::{self, rank_ranges};
+use collscope_model::job::Liveness;
+use collscope_model::text::{self, rank_ranges};
 
 use super::recent::Recent;
 use crate::report::table::{self, Column};

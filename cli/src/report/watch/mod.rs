@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use collscope_trace::job::Liveness;
+use collscope_model::job::Liveness;
 use console::Term;
 
 pub(super) use self::frame::{Size, frame};

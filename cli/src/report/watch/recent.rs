@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use collscope_analysis::stats::{CommGroup, Kind, Position, Totals};
-use collscope_trace::Job;
-use collscope_trace::job::Latency;
+use collscope_model::Job;
+use collscope_model::job::Latency;
 use rustc_hash::FxHashMap;
 
 use crate::report::view::View;

@@ -5,8 +5,8 @@ mod span;
 use std::io::{self, Write};
 
 use collscope_analysis::stats::{is_unfinished, state_name};
-use collscope_trace::Job;
-use collscope_trace::job::{Comm, OpState, Rank};
+use collscope_model::Job;
+use collscope_model::job::{Comm, OpState, Rank};
 use serde_json::{Map, Value, json};
 
 use self::span::{Axis, Span};

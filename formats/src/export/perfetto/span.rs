@@ -1,8 +1,8 @@
 //! Lays a communicator's ops out on tracks, where slices must nest or not overlap.
 
 use collscope_analysis::stats::is_unfinished;
-use collscope_trace::job::{OpRecord, Rank, Time};
-use collscope_trace::{OpKind, Phase, Sample};
+use collscope_model::job::{OpRecord, Rank, Time};
+use collscope_model::{OpKind, Phase, Sample};
 use rustc_hash::FxHashMap;
 
 /// How far apart ops are drawn when the source has no times at all.

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, CommId, Event, EventKind, History, JobBuilder, Liveness, Member, OpRecord, OpState, Rank,
     Source,
 };
-use collscope_trace::{OpKind, WorkResult};
+use collscope_model::{OpKind, WorkResult};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::handles::{Handle, Local, Origin};

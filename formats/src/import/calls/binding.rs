@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use collscope_trace::job::Call;
+use collscope_model::job::Call;
 use rustc_hash::FxHashMap;
 
 use super::What;

@@ -15,8 +15,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use collscope_trace::job::{Call, JobBuilder, Source, Time};
-use collscope_trace::{DType, Job, OpKind, ReduceOp};
+use collscope_model::job::{Call, JobBuilder, Source, Time};
+use collscope_model::{DType, Job, OpKind, ReduceOp};
 use rustc_hash::FxHashSet;
 
 use super::files::File;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use collscope_trace::job::{JobBuilder, Time};
+use collscope_model::job::{JobBuilder, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Ending, Process, What};

@@ -8,8 +8,9 @@ mod timeouts;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use collscope_trace::job::{JobBuilder, Rank, Source, Time};
-use collscope_trace::{Job, record};
+use collscope_model::Job;
+use collscope_model::job::{JobBuilder, Rank, Source, Time};
+use collscope_record::reader;
 use rustc_hash::FxHashMap;
 
 use super::files::{File, some_paths};
@@ -170,7 +171,7 @@ fn own(files: &[File], options: &Options, advance: &(dyn Fn(u64) + Sync)) -> Job
         let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
         let unread: FxHashMap<&Path, u64> = files.iter().map(|f| (&*f.path, f.bytes)).collect();
         let progress = |path: &Path| advance(unread.get(path).copied().unwrap_or(0));
-        record::load(&paths, &options.records, &mut job, &progress);
+        reader::load(&paths, &options.records, &mut job, &progress);
     }
     job.finish()
 }

@@ -1,7 +1,7 @@
 //! Adds what PyTorch's watchdog lines tell to a job read from dumps or from NCCL's or RCCL's logs.
 
-use collscope_trace::job::{History, JobBuilder, OpRecord, OpState, Rank, Source};
-use collscope_trace::{Job, OpKind, WorkResult};
+use collscope_model::job::{History, JobBuilder, OpRecord, OpState, Rank, Source};
+use collscope_model::{Job, OpKind, WorkResult};
 use rustc_hash::FxHashMap;
 
 use super::absorb;

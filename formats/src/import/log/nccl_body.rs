@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use collscope_trace::OpKind;
+use collscope_model::OpKind;
 
 use super::scan::{after, around, decimal, decimal_after, hex, hex_after};
 use crate::import::calls::{self, Calls, Init, Op, SplitFrom, What};

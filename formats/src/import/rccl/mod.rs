@@ -9,8 +9,8 @@ pub mod text;
 use std::path::Path;
 use std::sync::Arc;
 
-use collscope_trace::OpKind;
-use collscope_trace::job::{PeerCounts, Time};
+use collscope_model::OpKind;
+use collscope_model::job::{PeerCounts, Time};
 
 use super::calls::{self, Calls, Ending, Init, Op, Process, Record, What};
 use super::files::File;

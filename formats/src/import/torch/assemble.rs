@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use collscope_trace::job::{CommId, History, JobBuilder, Member, OpState, Progress, Rank, Source};
+use collscope_model::job::{CommId, History, JobBuilder, Member, OpState, Progress, Rank, Source};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dump::{Dump, Group};

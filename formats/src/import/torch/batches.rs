@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use collscope_trace::job::{Call, OpRecord, OpState};
-use collscope_trace::{OpKind, WorkResult};
+use collscope_model::job::{Call, OpRecord, OpState};
+use collscope_model::{OpKind, WorkResult};
 use rustc_hash::FxHashMap;
 
 use super::entries::Ids;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use collscope_trace::job::{Call, PeerCounts};
-use collscope_trace::{DType, OpKind};
+use collscope_model::job::{Call, PeerCounts};
+use collscope_model::{DType, OpKind};
 
 /// A parsed `profiling_name`, such as `nccl:all_reduce` or `gloo:recv 2<-1`.
 pub struct Name<'a> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use collscope_trace::job::{Frame, History, OpRecord, Time};
+use collscope_model::job::{Frame, History, OpRecord, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::batches::{self, Tally};

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use collscope_trace::job::JobBuilder;
+use collscope_model::job::JobBuilder;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dump::Dump;

@@ -15,8 +15,8 @@ mod status;
 
 pub use dump::{Dump, Encoding, Shared, read};
 
-use collscope_trace::Job;
-use collscope_trace::job::JobBuilder;
+use collscope_model::Job;
+use collscope_model::job::JobBuilder;
 
 /// Whether the first bytes of a pickle or of JSON hold a key that only a dump has.
 pub fn has_dump_keys(head: &[u8], encoding: Encoding) -> bool {

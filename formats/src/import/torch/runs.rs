@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use collscope_trace::job::{History, JobBuilder, Time};
+use collscope_model::job::{History, JobBuilder, Time};
 use rustc_hash::FxHashMap;
 
 use super::dump::Dump;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use collscope_analysis::stats::{Position, is_unfinished};
-use collscope_trace::Job;
-use collscope_trace::job::{CommId, OpRecord};
+use collscope_model::Job;
+use collscope_model::job::{CommId, OpRecord};
 use rustc_hash::FxHashMap;
 
 /// Without times, each op takes this much of the axis.

@@ -4,8 +4,8 @@ mod axis;
 mod lane;
 
 use collscope_analysis::stats::{Position, op_bytes};
-use collscope_trace::job::{Liveness, OpState, Rank};
-use collscope_trace::text;
+use collscope_model::job::{Liveness, OpState, Rank};
+use collscope_model::text;
 use rustc_hash::FxHashMap;
 
 use self::axis::{Axis, CUT_WIDTH};

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use collscope_trace::job::{
+use collscope_model::job::{
     Call, CommId, History, JobBuilder, Member, OpRecord, OpState, Progress, Rank, Source,
 };
-use collscope_trace::{Job, OpKind, WorkResult};
+use collscope_model::{Job, OpKind, WorkResult};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::pairing::{Failures, alike};

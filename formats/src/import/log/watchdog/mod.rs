@@ -5,7 +5,7 @@ mod pairing;
 
 use std::sync::Arc;
 
-use collscope_trace::job::{Call, Frame};
+use collscope_model::job::{Call, Frame};
 
 pub use assemble::job;
 

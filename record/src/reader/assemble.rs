@@ -10,11 +10,11 @@ use super::decode::{RingReader, SampleReader, comm_views};
 use super::file::RecordFile;
 use super::seats::{Seat, seats};
 use super::{CommFacts, LoadOptions, Process, RecordError};
-use crate::job::{
+use crate::layout::{FileKind, Header, Wire, optional};
+use collscope_model::job::{
     CommId, Event, EventKind, History, JobBuilder, Liveness, MAX_RANKS, Member, OpRecord, Rank,
     Source, Time,
 };
-use crate::layout::{FileKind, Header, Wire, optional};
 
 /// A rank whose ops and events still have the ticks that order them.
 struct Draft {

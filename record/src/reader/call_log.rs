@@ -12,10 +12,10 @@ use super::file::HeaderCopy;
 use super::ops::{NameTable, op_state, set_counts};
 use super::wall_clock::WallClock;
 use super::{CommFacts, RecordError};
-use crate::OpKind;
-use crate::job::{Call, Event, EventKind, OpRecord, PeerCounts};
 use crate::layout::calls::{Entry, parse_outcome};
 use crate::layout::{CommHeader, HEADER_WORDS, Names, OP_WORDS, OpArgs, Overlay, TickScale, Wire};
+use collscope_model::OpKind;
+use collscope_model::job::{Call, Event, EventKind, OpRecord, PeerCounts};
 
 /// Calls `each` with the kind, subject and words of every entry. Says whether the log was whole.
 fn entries(
@@ -82,8 +82,9 @@ pub(super) fn comms(path: &Path) -> Result<Vec<CommFacts>, RecordError> {
             Entry::CommCreate => comms.push(LoggedComm::parse(words)?.facts),
             Entry::GlobalRank => {
                 let comm = comms.iter_mut().rfind(|comm| comm.serial == u64::from(subject))?;
-                comm.global_rank =
-                    u32::try_from(*words.get(2)?).ok().filter(|&r| r < crate::job::MAX_RANKS);
+                comm.global_rank = u32::try_from(*words.get(2)?)
+                    .ok()
+                    .filter(|&r| r < collscope_model::job::MAX_RANKS);
             }
             _ => {}
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::Process;
-use crate::text;
+use collscope_model::text;
 
 /// The processes of the run that holds `nonce`, else of the newest. `processes` are oldest first.
 pub(super) fn choose(

@@ -6,7 +6,7 @@
 use std::sync::atomic::AtomicU64;
 
 use super::Overlay;
-use crate::{OpKind, SizeClass};
+use collscope_model::{OpKind, SizeClass};
 
 const KINDS: usize = 13;
 const SIZE_CLASSES: usize = 66;

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering;
 
-use collscope_trace::WorkResult;
-use collscope_trace::layout::{Cursor, Ending, Slot, Word};
+use collscope_model::WorkResult;
+use collscope_record::layout::{Cursor, Ending, Slot, Word};
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;

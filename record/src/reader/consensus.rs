@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::job::{Call, CommId, OpRecord, OpState, Rank, Time};
-use crate::{OpKind, WorkResult};
+use collscope_model::job::{Call, CommId, OpRecord, OpState, Rank, Time};
+use collscope_model::{OpKind, WorkResult};
 
 /// A split that has taken less than this may just be the last thing that a reader saw.
 const LONG_SPLIT_NS: u64 = 250_000_000;

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
 
 use super::optional;
-use crate::{Phase, WorkResult};
+use collscope_model::{Phase, WorkResult};
 
 /// An atomic word.
 pub trait Word {

@@ -1,11 +1,10 @@
-//! The vocabulary of collscope, its record files, and [`Job`]: the records of all ranks.
+//! The vocabulary of collscope, and [`Job`]: the records of all ranks.
 //!
 //! This crate is internal and may change in any release. Depend on `collscope` instead.
 
-pub mod control;
+#![forbid(unsafe_code)]
+
 pub mod job;
-pub mod layout;
-pub mod record;
 mod sample;
 pub mod text;
 mod vocabulary;

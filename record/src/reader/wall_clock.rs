@@ -1,7 +1,7 @@
 //! Turns a process's ticks into wall time.
 
-use crate::job::Time;
 use crate::layout::{Anchors, Image, Overlay, Section, TickScale, Wire};
+use collscope_model::job::Time;
 
 /// A process's clock, tied to the wall clock by its anchors.
 #[derive(Clone, Debug)]

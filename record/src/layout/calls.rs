@@ -4,7 +4,7 @@
 //! words. It is written last, so an entry is whole or absent. Times are ticks. Readers skip kinds
 //! that they do not know, and words after those that they know.
 
-use crate::WorkResult;
+use collscope_model::WorkResult;
 
 /// What an entry is, with its subject and then its words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,8 +11,8 @@ use rustc_hash::FxHasher;
 
 use super::Process;
 use super::file::HeaderCopy;
-use crate::job::Liveness;
 use crate::layout::{FileKind, Wire};
+use collscope_model::job::Liveness;
 
 /// No two clocks of one cluster are this far apart, so an older heartbeat needs no watching.
 const LONG_AGO: Duration = Duration::from_secs(24 * 3600);

@@ -21,8 +21,8 @@ pub use file::{RecordError, is_unsafe_to_map};
 pub use liveness::{judge_liveness, pid_space, process_start, unix_now_ns};
 pub use survey::{CommFacts, Process};
 
-use crate::job::JobBuilder;
 use crate::layout::{FileKind, MAGIC};
+use collscope_model::job::JobBuilder;
 
 /// What to read.
 #[derive(Clone, Debug, Default)]

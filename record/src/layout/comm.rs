@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 
 use super::{Overlay, ROW_TABLE_WORDS, RowBlock, Slot, SlotCopy, Text, Wire};
-use crate::job::{MAX_RANKS, PeerCounts};
-use crate::{DType, OpKind, ReduceOp};
+use collscope_model::job::{MAX_RANKS, PeerCounts};
+use collscope_model::{DType, OpKind, ReduceOp};
 
 /// The words of arguments in a slot.
 pub const OP_WORDS: usize = 11;
@@ -227,7 +227,7 @@ pub struct OpArgs {
     pub stream: u64,
     /// How long it was given.
     pub timeout_ms: u64,
-    /// Its position: see [`OpRecord::seq`](crate::job::OpRecord::seq).
+    /// Its position: see [`OpRecord::seq`](collscope_model::job::OpRecord::seq).
     pub seq: u64,
     /// The library's own op count, else `seq`.
     pub op_count: u64,

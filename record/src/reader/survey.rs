@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::file::{HeaderCopy, RecordFile};
 use super::{RecordError, call_log};
-use crate::job::{Liveness, MAX_RANKS};
 use crate::layout::{
     CommHeader, CommView, FileKind, Header, Overlay, Section, Wire, comm_flags, optional,
 };
+use collscope_model::job::{Liveness, MAX_RANKS};
 
 /// What a file says of one communicator.
 #[derive(Clone, Debug)]

@@ -133,7 +133,7 @@ impl Control {
         let mut control = before.clone();
         change(&mut control);
         if control != before {
-            let unique = crate::record::unix_now_ns();
+            let unique = crate::reader::unix_now_ns();
             let draft = dir.join(format!("control.{}-{unique}.tmp", std::process::id()));
             let written = fs::write(&draft, control.to_string());
             written.and_then(|()| fs::rename(&draft, dir.join(FILE_NAME))).inspect_err(|_| {

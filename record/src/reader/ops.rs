@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::job::{Call, Frame, OpRecord, OpState, PeerCounts};
 use crate::layout::OpArgs;
-use crate::{OpKind, WorkResult};
+use collscope_model::job::{Call, Frame, OpRecord, OpState, PeerCounts};
+use collscope_model::{OpKind, WorkResult};
 
 /// A process's labels and call sites, by number.
 #[derive(Debug, Default)]

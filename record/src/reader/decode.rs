@@ -8,12 +8,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::CommFacts;
 use super::ops::{Calls, NameTable, op_state, set_counts};
 use super::wall_clock::WallClock;
-use crate::job::{History, Latency, Member, OpRecord, Row, Time};
 use crate::layout::{
     BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, Names, OP_WORDS, OpArgs, Overlay,
     RowBlock, SampleRing, SampleWords, Section, Wire, bucket_floor, comm_flags, row_index,
 };
-use crate::{DType, OpKind, Phase, Sample, SizeClass, Timer, WorkResult};
+use collscope_model::job::{History, Latency, Member, OpRecord, Row, Time};
+use collscope_model::{DType, OpKind, Phase, Sample, SizeClass, Timer, WorkResult};
 
 pub(super) fn comm_views(image: Image<'_>) -> impl Iterator<Item = (CommFacts, CommView<'_>)> {
     let views = image.sections(Section::Comm).filter_map(|(_, body)| CommView::new(body));
