@@ -62,7 +62,7 @@ expect 0 'missing ranks|has errors' "$out/torch-p2p.txt"
 
 echo "Chromium"
 # The unit tests make the pages of 1,024 ranks and of hostile names.
-REPORT_PAGES=$out cargo test --bins report::tests >"$out/tests.log" 2>&1 || { cat "$out/tests.log"; exit 1; }
+REPORT_PAGES=$out cargo test --lib tests:: >"$out/tests.log" 2>&1 || { cat "$out/tests.log"; exit 1; }
 "$python" .ci/steps/reports/pages.py "$out" healthy=healthy straggler=straggler:1 hang=missing_rank:2 \
     large-hang=missing_rank:617 large-straggler=straggler:617 hostile-names=missing_rank:1
 "$python" .ci/steps/reports/traces.py "$out"/{hang,nccl-log}.perfetto

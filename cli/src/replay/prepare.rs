@@ -7,6 +7,7 @@ use collscope_algos::Backend;
 use collscope_analysis::diagnosis::{Diagnosis, Verdict};
 use collscope_config::Launcher;
 use collscope_model::{Job, text};
+use collscope_report::words::{self, counted};
 use serde::{Deserialize, Serialize};
 
 use super::args::Args;
@@ -20,7 +21,6 @@ use crate::bench::memory;
 use crate::input::{self, Options};
 use crate::launch::Plan;
 use crate::output::{self, Exit};
-use crate::report::words::{self, counted};
 
 /// A replay that is ready to run.
 #[derive(Serialize, Deserialize)]

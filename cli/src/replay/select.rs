@@ -3,9 +3,8 @@
 use anyhow::{Result, bail};
 use collscope_model::Job;
 use collscope_model::job::{Comm, CommId, EventKind, JobBuilder, Rank};
+use collscope_report::words;
 use serde::{Deserialize, Serialize};
-
-use crate::report::words;
 
 const MOST_LISTED: usize = 20;
 

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 use collscope_model::text::{self, printable};
+use collscope_report::table::{self, Column, wrap};
+use collscope_report::words::{self, ABSENT, counted};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -10,8 +12,6 @@ use super::rows::{Row, rows};
 use super::run::Outcome;
 use super::select::Listed;
 use crate::output::{self, Exit};
-use crate::report::table::{self, Column, wrap};
-use crate::report::words::{self, ABSENT, counted};
 
 const WIDTH: usize = 100;
 /// Of each list, in the text. The JSON has them all.

@@ -1,17 +1,7 @@
 //! `collscope report`.
 
 pub mod follow;
-mod html;
-mod json;
-mod notes;
-pub mod table;
-#[cfg(test)]
-mod tests;
-mod text;
-mod view;
 mod watch;
-mod whereabouts;
-pub mod words;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -19,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use collscope_model::Job;
+use collscope_report::{View, html, json, text};
 
-use self::view::View;
 use crate::export::file;
 use crate::input::{self, Options};
 use crate::output::{self, Exit};

@@ -2,9 +2,9 @@
 
 use collscope_model::Job;
 use collscope_model::job::{Comm, CommId, Member};
+use collscope_report::words;
 
 use crate::replay::ledger::Ledger;
-use crate::report::words;
 
 /// A place in a communicator.
 #[derive(Clone, Copy, Debug, PartialEq)]

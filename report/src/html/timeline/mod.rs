@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 use self::axis::{Axis, CUT_WIDTH};
 use self::lane::{Bar, Lane};
 use super::{Page, Text, about, legend, put};
-use crate::report::whereabouts::places;
-use crate::report::words::{self, counted};
+use crate::whereabouts::places;
+use crate::words::{self, counted};
 
 /// Up to this many ranks are all in view. Of more, a few that tell the story are.
 const MOST_IN_VIEW: usize = 32;

@@ -4,8 +4,8 @@ use collscope_analysis::diagnosis::Verdict;
 use collscope_model::text::rank_ranges;
 
 use super::{Page, Text, about, put};
-use crate::report::whereabouts::places;
-use crate::report::words::{self, ABSENT, counted};
+use crate::whereabouts::places;
+use crate::words::{self, ABSENT, counted};
 
 const MOST_LINES: usize = 60;
 const MOST_PLACES: usize = 16;

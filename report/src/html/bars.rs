@@ -4,7 +4,7 @@ use collscope_analysis::stats::ProfileRow;
 use collscope_model::{Phase, text};
 
 use super::{COLOURS, Page, Text, about, legend, put};
-use crate::report::words::{self, counted, percent};
+use crate::words::{self, counted, percent};
 
 const MOST_BARS: usize = 12;
 

@@ -6,7 +6,7 @@ use collscope_analysis::stats::{ProfileRow, quantile_ns};
 use collscope_model::{OpKind, text};
 
 use super::{COLOURS, Page, Text, about, legend, put};
-use crate::report::words;
+use crate::words;
 
 const MOST_SERIES: usize = COLOURS - 1;
 /// The edges of the plot inside a 540 by 250 picture.

@@ -1,20 +1,16 @@
 //! `collscope report --watch`: a live view of a running job.
 
-mod frame;
-mod recent;
-
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use collscope_model::job::Liveness;
+use collscope_report::View;
+use collscope_report::watch::{Baseline, Size, frame};
 use console::Term;
 
-pub(super) use self::frame::{Size, frame};
-pub(super) use self::recent::Baseline;
 use super::follow::first_records;
-use super::view::View;
 use crate::input::{self, Options};
 
 /// The size of a frame that goes to a file or a pipe.

@@ -8,7 +8,7 @@ use collscope_model::Job;
 use collscope_model::job::Latency;
 use rustc_hash::FxHashMap;
 
-use crate::report::view::View;
+use crate::view::View;
 
 /// Names a row in a way that holds from one reading to the next, as a `CommId` does not.
 type RowKey = (Arc<str>, Arc<str>, usize, Kind);

@@ -90,7 +90,7 @@ fn align_hosts(lanes: &mut [Lane<'_>]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::tests::Scenario;
+    use crate::tests::Scenario;
 
     #[test]
     fn hosts_whose_clocks_differ_are_drawn_on_one() {

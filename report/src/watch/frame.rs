@@ -6,10 +6,10 @@ use collscope_model::job::Liveness;
 use collscope_model::text::{self, rank_ranges};
 
 use super::recent::Recent;
-use crate::report::table::{self, Column};
-use crate::report::view::View;
-use crate::report::whereabouts::{Place, places};
-use crate::report::words::{self, ABSENT, clip, counted};
+use crate::table::{self, Column};
+use crate::view::View;
+use crate::whereabouts::{Place, places};
+use crate::words::{self, ABSENT, clip, counted};
 
 /// An op in flight for this long is listed as stuck.
 const STUCK_NS: u64 = 1_000_000_000;

@@ -7,7 +7,7 @@ use collscope_model::text::duration;
 use rustc_hash::FxHashMap;
 
 use super::{Page, Text, about, put};
-use crate::report::words::{self, count, counted};
+use crate::words::{self, count, counted};
 
 const MOST_MAPS: usize = 4;
 /// Up to this many ranks, each cell has its figure written in it.
