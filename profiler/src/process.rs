@@ -22,9 +22,9 @@ pub(crate) static LIVE: SpinLock<Live> =
 
 /// The process that made something. A forked child must leave such things alone.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Birth(u32);
+pub(crate) struct ForkGeneration(u32);
 
-impl Birth {
+impl ForkGeneration {
     pub fn now() -> Self {
         static HANDLERS: Once = Once::new();
         // SAFETY: the handlers are plain functions that do not unwind.

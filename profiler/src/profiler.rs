@@ -31,7 +31,7 @@ pub(crate) struct Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         match self.shared.take() {
-            Some(shared) if shared.recorder.birth.is_here() => shared.release(),
+            Some(shared) if shared.recorder.generation.is_here() => shared.release(),
             inherited => std::mem::forget(inherited),
         }
     }
@@ -68,7 +68,7 @@ impl Profiler {
     }
 
     pub(crate) fn shared(&self) -> Option<&Arc<Shared>> {
-        self.0.shared.as_ref().filter(|shared| shared.recorder.birth.is_here())
+        self.0.shared.as_ref().filter(|shared| shared.recorder.generation.is_here())
     }
 
     pub(crate) fn recorder(&self) -> Option<&Recorder> {

@@ -15,27 +15,27 @@ use collscope_record::reader;
 
 use crate::Config;
 use crate::clock::Clock;
-use crate::files::Complaint;
+use crate::files::WarnOnce;
 use crate::hooks::HookList;
 use crate::label::NAMES;
-use crate::process::{Birth, host_name};
+use crate::process::{ForkGeneration, host_name};
 use crate::spin::SpinLock;
 use crate::store::call_log::CallLog;
 use crate::store::{Store, disk};
-use crate::threads::Crew;
+use crate::threads::ThreadGroup;
 
 pub(crate) const ANCHOR_PERIOD: std::time::Duration = std::time::Duration::from_secs(10);
 const NAME_WORDS: usize = (256 << 10) / 8;
 
 pub(crate) struct Recorder {
-    pub birth: Birth,
+    pub generation: ForkGeneration,
     pub clock: Clock,
     pub samples: SampleRing<'static>,
     /// The next entry of `samples`. Held while a sample is stored and counted.
     pub sampling: SpinLock<usize>,
     pub call_log: Option<CallLog>,
     pub hooks: HookList,
-    pub watchdog: Crew,
+    pub watchdog: ThreadGroup,
     pub launcher: Option<Launcher>,
     pub host: String,
     /// Where snapshots go, when the record itself is not in a file.
@@ -56,9 +56,9 @@ impl Recorder {
         config: &Config,
         dir: Option<&Path>,
         hooks: HookList,
-        complaint: &Complaint,
+        warn_once: &WarnOnce,
     ) -> io::Result<Self> {
-        let (birth, clock, host) = (Birth::now(), Clock::get().clone(), host_name());
+        let (generation, clock, host) = (ForkGeneration::now(), Clock::get().clone(), host_name());
         NAMES.lock().reserve();
         let max_words = (config.max_record_size.clamp(4 << 20, 16 << 30) / 8) as usize;
         let capacity = config.sample_capacity.clamp(1, max_words / 2 / SampleRing::ENTRY_WORDS);
@@ -85,7 +85,7 @@ impl Recorder {
         });
         let usable = path.clone().filter(|_| matches!(opened, Some(Ok(_))));
         if let (Some(dir), Some(Err(error))) = (dir, &opened) {
-            complaint.make(format_args!(
+            warn_once.warn(format_args!(
                 "cannot write to {}: {error}; records stay in memory",
                 dir.display()
             ));
@@ -104,13 +104,13 @@ impl Recorder {
             unreachable!("sized above")
         };
         let mut recorder = Self {
-            birth,
+            generation,
             clock,
             samples,
             sampling: SpinLock::new(0),
             call_log: None,
             hooks,
-            watchdog: Crew::default(),
+            watchdog: ThreadGroup::default(),
             launcher: Launcher::detect(),
             host,
             snapshot_path: usable.clone().filter(|_| !store.is_mapped()),
@@ -122,13 +122,13 @@ impl Recorder {
             store,
         };
         recorder.write_header(config, nonce);
-        recorder.call_log = recorder.open_call_log(config, usable.as_deref(), complaint);
+        recorder.call_log = recorder.open_call_log(config, usable.as_deref(), warn_once);
         recorder.anchor();
         recorder.anchor_log();
         // Only a record that can be read gets a record's name.
         match (draft, usable.filter(|_| recorder.store.is_mapped())) {
             (Some(draft), Some(path)) => std::fs::rename(&draft, &path).unwrap_or_else(|error| {
-                complaint.make(format_args!("cannot write {}: {error}", path.display()));
+                warn_once.warn(format_args!("cannot write {}: {error}", path.display()));
             }),
             (Some(draft), None) => drop(std::fs::remove_file(draft)),
             (None, _) => {}
@@ -165,7 +165,7 @@ impl Recorder {
         &self,
         config: &Config,
         record: Option<&Path>,
-        complaint: &Complaint,
+        warn_once: &WarnOnce,
     ) -> Option<CallLog> {
         if config.call_log && config.dir.is_none() {
             crate::say::warning!("call_log is off, because no dir is set to keep it in");
@@ -176,8 +176,8 @@ impl Recorder {
             disk::create(&path).and_then(|file| CallLog::new(file, self.store.is_mapped(), header));
         log.inspect_err(|error| {
             let _ = std::fs::remove_file(&path);
-            complaint
-                .make(format_args!("cannot write {}: {error}; call_log is off", path.display()));
+            warn_once
+                .warn(format_args!("cannot write {}: {error}; call_log is off", path.display()));
         })
         .ok()
     }

@@ -10,7 +10,7 @@ use collscope_record::reader::SampleReader;
 use crate::Sample;
 use crate::recorder::Recorder;
 use crate::say::warning;
-use crate::threads::{Crew, catch};
+use crate::threads::{ThreadGroup, catch};
 
 const PERIOD: Duration = Duration::from_millis(20);
 /// How long a flush waits for slow reporters.
@@ -47,12 +47,12 @@ struct Progress {
 pub(crate) struct Reporters {
     recorder: Arc<Recorder>,
     progress: Vec<Arc<Progress>>,
-    crew: Crew,
+    threads: ThreadGroup,
 }
 
 impl Reporters {
     pub fn start(recorder: Arc<Recorder>, reporters: Vec<Box<dyn Reporter>>) -> Self {
-        let (crew, mut progress) = (Crew::default(), Vec::new());
+        let (threads, mut progress) = (ThreadGroup::default(), Vec::new());
         for reporter in reporters {
             let own = Arc::<Progress>::default();
             let feed = Feed {
@@ -61,17 +61,17 @@ impl Reporters {
                 progress: own.clone(),
                 panicked: false,
             };
-            if crew.spawn("report", move || feed.run()) {
+            if threads.spawn("report", move || feed.run()) {
                 progress.push(own);
             }
         }
-        Self { recorder, progress, crew }
+        Self { recorder, progress, threads }
     }
 
     pub fn flush(&self) {
         let asked: Vec<u64> =
             self.progress.iter().map(|own| own.flushes_asked.fetch_add(1, AcqRel)).collect();
-        self.crew.wake();
+        self.threads.wake();
         let deadline = Instant::now() + PATIENCE;
         for (own, asked) in self.progress.iter().zip(asked) {
             let is_done =
@@ -89,7 +89,7 @@ impl Reporters {
                 self.recorder.samples.range().end.saturating_sub(own.next.swap(STOPPED, AcqRel));
             self.recorder.store.header().unreported.fetch_add(missed, Relaxed);
         }
-        self.crew.join(Duration::from_millis(100));
+        self.threads.join(Duration::from_millis(100));
         let missed = self.recorder.store.header().unreported.load(Relaxed);
         if missed > 0 {
             warning!("reporters missed {missed} samples; the statistics still have them");

@@ -11,13 +11,13 @@ use collscope_sampling::library_key;
 use parking_lot::Mutex;
 
 use crate::comm::CommState;
-use crate::files::{self, Complaint, Files};
+use crate::files::{self, Files, WarnOnce};
 use crate::hooks::HookList;
 use crate::recorder::Recorder;
 use crate::reporter::Reporters;
 use crate::say::{error, info};
 use crate::store::Store;
-use crate::threads::{Crew, catch};
+use crate::threads::{ThreadGroup, catch};
 use crate::watchdog::{self, Watch};
 use crate::{Config, Reporter};
 
@@ -29,9 +29,9 @@ pub(crate) struct Shared {
     pub recorder: Arc<Recorder>,
     pub files: Files,
     pub watches: Mutex<Vec<Watch>>,
-    pub incidents: Crew,
+    pub incidents: ThreadGroup,
     reporters: Reporters,
-    keeper: Crew,
+    keeper: ThreadGroup,
     /// What later communicators start with. Locked while one is added.
     defaults: Mutex<Defaults>,
     serials: AtomicU32,
@@ -56,19 +56,19 @@ impl Shared {
         // The job may change its working folder later.
         let dir =
             config.dir.as_ref().map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone()));
-        let complaint = Complaint::default();
-        let recorder = Recorder::open(config, dir.as_deref(), hooks, &complaint);
+        let warn_once = WarnOnce::default();
+        let recorder = Recorder::open(config, dir.as_deref(), hooks, &warn_once);
         let recorder = recorder
             .map_err(|error| error!("the profiler is off: no memory for its record: {error}"));
         let recorder = Arc::new(recorder.ok()?);
         let shared = Arc::new(Self {
             config: config.clone(),
-            files: Files::new(config, dir, recorder.clone(), complaint),
+            files: Files::new(config, dir, recorder.clone(), warn_once),
             reporters: Reporters::start(recorder.clone(), reporters),
             recorder,
             watches: Mutex::default(),
-            incidents: Crew::default(),
-            keeper: Crew::default(),
+            incidents: ThreadGroup::default(),
+            keeper: ThreadGroup::default(),
             defaults: Mutex::default(),
             serials: AtomicU32::new(0),
             orphaned: AtomicBool::new(false),
@@ -105,7 +105,7 @@ impl Shared {
             return Some((section, None));
         }
         self.recorder.store.header().comms_left_out.fetch_add(1, Relaxed);
-        self.files.complaint.make(format_args!(
+        self.files.warn_once.warn(format_args!(
             "the record is full, so new communicators are watched but left out of it; raise max_record_size"
         ));
         let annex = Store::in_memory(HEADER_WORDS + words + 32).ok()?;
@@ -178,7 +178,7 @@ impl Shared {
 
     /// Finishes what is under way and marks the record as ended in good order.
     pub fn close(self: &Arc<Self>) {
-        if !self.recorder.birth.is_here() || self.is_closing() {
+        if !self.recorder.generation.is_here() || self.is_closing() {
             return;
         }
         settle_gpu();

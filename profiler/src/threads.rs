@@ -13,9 +13,9 @@ use crate::say::warning;
 
 /// Threads that are waited for together.
 #[derive(Default)]
-pub(crate) struct Crew(Mutex<Vec<JoinHandle<()>>>);
+pub(crate) struct ThreadGroup(Mutex<Vec<JoinHandle<()>>>);
 
-impl Crew {
+impl ThreadGroup {
     /// Says whether the thread started.
     pub fn spawn(&self, name: &str, work: impl FnOnce() + Send + 'static) -> bool {
         let builder = thread::Builder::new().name(format!("collscope-{name}"));

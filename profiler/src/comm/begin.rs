@@ -17,9 +17,9 @@ use crate::store::call_log::Place;
 use crate::store::totals;
 use crate::{ActiveOp, Group, Hooks, Op, OpInfo, OpKind};
 
-/// What belongs to the thread whose turn it is to begin an op.
+/// What only the thread that is beginning an op may touch.
 #[derive(Default)]
-pub(crate) struct Turn {
+pub(crate) struct BeginState {
     cursor: Cursor,
     /// The record has the names up to this number.
     names: u16,
@@ -42,21 +42,21 @@ impl CommState {
     #[inline(always)]
     pub fn begin<'a>(
         &'a self,
-        take_turn: impl FnOnce() -> Guard<'a, Turn>,
+        lock: impl FnOnce() -> Guard<'a, BeginState>,
         op: &Op<'_>,
         group: Option<&Group>,
         caller: &'static Location<'static>,
     ) -> ActiveOp {
         let view = &self.view;
         let begin = op.issued_at.map_or_else(|| self.clock.ticks(), |ns| self.clock.ticks_in(ns));
-        let mut turn = take_turn();
+        let mut begins = lock();
         let site = match op.site {
             Site::Caller => site_number(caller),
             Site::At(location) => site_number(location),
             Site::Nowhere => 0,
         };
-        if site.max(op.algo).max(op.tag) > turn.names {
-            turn.names = self.recorder.need_name(site.max(op.algo).max(op.tag));
+        if site.max(op.algo).max(op.tag) > begins.names {
+            begins.names = self.recorder.need_name(site.max(op.algo).max(op.tag));
         }
         let bytes = op.kind.bytes(op.count, op.dtype, view.size());
         let first = &view.rows[row_index(op.kind, SizeClass::of(bytes))];
@@ -77,9 +77,9 @@ impl CommState {
         let supplied =
             op.sample_count.or_else(|| self.counter.as_ref().map(|counter| counter.load(Relaxed)));
         let (sample_count, chosen) =
-            self.decide(&mut turn, op.kind, supplied.unwrap_or(op_count), group);
+            self.decide(&mut begins, op.kind, supplied.unwrap_or(op_count), group);
 
-        let taken = turn.cursor.next(view.slots);
+        let taken = begins.cursor.next(view.slots);
         let args = OpArgs {
             what: OpArgs::what(op.kind, op.dtype, op.reduction, op.peer)
                 | op.stream.map_or(0, |_| OpArgs::HAS_STREAM),
@@ -126,7 +126,7 @@ impl CommState {
         if extras & extra::LOGGED != 0 {
             live.logged = self.log_op(slot, op.sizes);
         }
-        drop(turn);
+        drop(begins);
         if live.flags.has(Flags::TRACED) {
             live.hook(|hooks, op| hooks.op_begin(op));
         }
@@ -137,7 +137,7 @@ impl CommState {
     #[inline(always)]
     fn decide(
         &self,
-        turn: &mut Turn,
+        begins: &mut BeginState,
         kind: OpKind,
         count: u64,
         group: Option<&Group>,
@@ -145,10 +145,10 @@ impl CommState {
         let position = &self.view.header.position;
         if !kind.is_p2p() {
             position.collective_count.set(count);
-            return (count, turn.memos[0].should_trace(&self.samplers[0], count));
+            return (count, begins.memos[0].should_trace(&self.samplers[0], count));
         }
         position.p2p_count.set(position.p2p_count.get().max(count));
-        let mut decide = || (count, turn.memos[1].should_trace(&self.samplers[1], count));
+        let mut decide = || (count, begins.memos[1].should_trace(&self.samplers[1], count));
         match group {
             Some(group) => *group.decision.get_or_init(decide),
             None => decide(),

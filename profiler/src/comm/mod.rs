@@ -40,7 +40,7 @@ struct Life {
 impl Drop for Life {
     fn drop(&mut self) {
         match self.state.take() {
-            Some(state) if state.birth.is_here() => state.close(),
+            Some(state) if state.generation.is_here() => state.close(),
             inherited => std::mem::forget(inherited),
         }
     }
@@ -60,7 +60,7 @@ impl Communicator {
     /// The state, unless nothing is recorded or it belongs to the parent of a fork.
     #[inline]
     pub(crate) fn state(&self) -> Option<&Arc<CommState>> {
-        self.state.as_ref().filter(|state| state.birth.is_here())
+        self.state.as_ref().filter(|state| state.generation.is_here())
     }
 
     /// Records an op and decides whether to trace it. Call it where the op is issued, in the same
@@ -81,8 +81,8 @@ impl Communicator {
         // Acquires what was begun through a clone that has since been dropped.
         fence(Acquire);
         // SAFETY: ops begin only through a handle, and this is the only one.
-        let take_turn = || if alone { unsafe { state.turn.unlocked() } } else { state.turn.lock() };
-        state.begin(take_turn, &op, None, Location::caller())
+        let lock = || if alone { unsafe { state.begins.unlocked() } } else { state.begins.lock() };
+        state.begin(lock, &op, None, Location::caller())
     }
 
     #[inline(always)]
@@ -93,7 +93,7 @@ impl Communicator {
         caller: &'static Location<'static>,
     ) -> ActiveOp {
         match self.state() {
-            Some(state) => state.begin(|| state.turn.lock(), op, group, caller),
+            Some(state) => state.begin(|| state.begins.lock(), op, group, caller),
             None => ActiveOp(None),
         }
     }

@@ -14,12 +14,12 @@ use collscope_record::layout::{
 use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 
 use super::CommInfo;
-use super::begin::{Turn, extra};
+use super::begin::{BeginState, extra};
 use super::builder::Options;
 use super::trouble::Trouble;
 use crate::clock::Clock;
 use crate::op::Traces;
-use crate::process::{Birth, thread_id};
+use crate::process::{ForkGeneration, thread_id};
 use crate::recorder::Recorder;
 use crate::say::error;
 use crate::shared::Shared;
@@ -32,9 +32,9 @@ const PREFAULTED_COMMS: u32 = 8;
 const PREFAULTED_SLOTS: usize = 4096;
 
 pub(crate) struct CommState {
-    pub birth: Birth,
+    pub generation: ForkGeneration,
     /// Held while an op begins.
-    pub turn: SpinLock<Turn>,
+    pub begins: SpinLock<BeginState>,
     pub clock: Clock,
     /// Its words live in the recorder's store, or in `annex`.
     pub view: CommView<'static>,
@@ -94,8 +94,8 @@ impl CommState {
             None => registry.sampler(&info.library),
         };
         let mut state = Self {
-            birth: recorder.birth,
-            turn: SpinLock::new(Turn::default()),
+            generation: recorder.generation,
+            begins: SpinLock::new(BeginState::default()),
             clock: recorder.clock.clone(),
             view: CommView::new(section)?,
             traces: Traces::new(capacity)?,

@@ -83,7 +83,7 @@ impl Files {
     }
 
     pub(super) fn try_dump(&self, rank: Option<u32>) -> bool {
-        self.dump(rank).map_err(|error| self.complaint.make(format_args!("{error}"))).is_ok()
+        self.dump(rank).map_err(|error| self.warn_once.warn(format_args!("{error}"))).is_ok()
     }
 
     /// Puts a copy of the record at `path`, whole or not at all.

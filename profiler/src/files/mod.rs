@@ -28,10 +28,10 @@ const NETWORK_POLL_PERIOD: Duration = Duration::from_secs(1);
 
 /// Trouble with the disk gets one warning, not one for each file and attempt.
 #[derive(Default)]
-pub(crate) struct Complaint(AtomicBool);
+pub(crate) struct WarnOnce(AtomicBool);
 
-impl Complaint {
-    pub fn make(&self, message: Arguments<'_>) {
+impl WarnOnce {
+    pub fn warn(&self, message: Arguments<'_>) {
         if !self.0.swap(true, Relaxed) {
             warning!("{message}");
         }
@@ -41,7 +41,7 @@ impl Complaint {
 pub(crate) struct Files {
     recorder: Arc<Recorder>,
     dir: Option<PathBuf>,
-    pub complaint: Complaint,
+    pub warn_once: WarnOnce,
     dumps: Mutex<dump::Dumps>,
     pipes: Mutex<pipe::Pipes>,
     requests: Mutex<requests::Requests>,
@@ -55,10 +55,10 @@ impl Files {
         config: &Config,
         dir: Option<PathBuf>,
         recorder: Arc<Recorder>,
-        complaint: Complaint,
+        warn_once: WarnOnce,
     ) -> Self {
         let files = Self {
-            complaint,
+            warn_once,
             dumps: Mutex::new(dump::Dumps::new(config)),
             pipes: Mutex::new(pipe::Pipes::new(config)),
             requests: Mutex::new(requests::Requests::new(dir.as_deref(), &recorder)),
@@ -99,7 +99,7 @@ impl Files {
     /// Grows the record's file ahead of need.
     pub fn make_room(&self, words: usize) {
         if let (Err(error), Some(dir)) = (self.recorder.store.make_room(words), self.dir()) {
-            self.complaint.make(format_args!(
+            self.warn_once.warn(format_args!(
                 "the record in {} cannot grow: {error}; what does not fit is dropped and counted",
                 dir.display()
             ));
@@ -114,8 +114,8 @@ impl Files {
 
     fn check_call_log(&self) {
         if let Some(error) = self.recorder.call_log.as_ref().and_then(|log| log.take_error()) {
-            self.complaint
-                .make(format_args!("the call log stops here, and the job goes on: {error}"));
+            self.warn_once
+                .warn(format_args!("the call log stops here, and the job goes on: {error}"));
         }
     }
 }

@@ -67,7 +67,7 @@ impl Files {
                 }
             };
             let asked = Control::update(dir, ask).map_err(|error| {
-                self.complaint.make(format_args!(
+                self.warn_once.warn(format_args!(
                     "cannot ask other ranks to dump through {}: {error}",
                     dir.display()
                 ));

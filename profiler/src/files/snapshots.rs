@@ -51,7 +51,7 @@ impl Files {
         match self.replace(path, FileKind::Snapshot, self.snapshots.beat.as_nanos() as u64) {
             Ok(file) => *self.snapshots.file.lock() = Some(Arc::new(file)),
             Err(error) => {
-                self.complaint.make(format_args!("cannot write {}: {error}", path.display()))
+                self.warn_once.warn(format_args!("cannot write {}: {error}", path.display()))
             }
         }
     }

@@ -12,7 +12,7 @@ use super::flights::Flights;
 use super::timer::Shared;
 use crate::Communicator;
 use crate::say::error;
-use crate::threads::{Crew, catch};
+use crate::threads::{ThreadGroup, catch};
 
 /// An op's thread never wakes the collector, which would take a system call. It looks this often
 /// while ops come, and less often after `LULL` without any.
@@ -42,7 +42,7 @@ thread_local! {
 pub(super) fn follow(comm: Communicator, shared: Arc<Shared>) -> Result<(), GpuError> {
     let mut state = STATE.lock();
     if OWNER.load(Relaxed) == 0 {
-        if !Crew::default().spawn("gpu", run) {
+        if !ThreadGroup::default().spawn("gpu", run) {
             return Err(GpuError::new(0, "cannot start the thread that collects GPU times"));
         }
         OWNER.store(std::process::id(), Relaxed);

@@ -19,7 +19,7 @@ impl ActiveOp {
     /// The op, unless it is not recorded or belongs to the parent of a fork.
     #[inline]
     fn live(&mut self) -> Option<&mut Live> {
-        self.0.as_mut().filter(|live| live.state().birth.is_here())
+        self.0.as_mut().filter(|live| live.state().generation.is_here())
     }
 
     #[inline(always)]
