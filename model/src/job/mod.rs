@@ -12,7 +12,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 pub use event::{Event, EventKind};
-pub use op::{Call, Frame, OpRecord, OpState, PeerCounts, Time};
+pub use op::{Call, Frame, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Time, Wait};
 pub use rank::{History, Liveness, Member, Progress, Rank, Source};
 pub use row::{Latency, Row};
 
@@ -41,6 +41,10 @@ pub struct Comm {
     pub parent: Option<CommId>,
     /// The source could not tell which ranks share it, so its ops cannot be matched with certainty.
     pub unidentified: bool,
+    /// MPI's rules hold. Messages pair in order per tag, a receive may be larger than its message,
+    /// a finished send may only have been buffered, `u8` stands for the bytes of any datatype, and
+    /// ops do not queue behind each other.
+    pub mpi_rules: bool,
 }
 
 impl Comm {

@@ -31,9 +31,9 @@ impl Time {
 pub struct Frame {
     /// The function, where the source names it.
     pub function: Option<Arc<str>>,
-    /// The source file.
+    /// The source file. Without a line: the program or library, and the offset in it.
     pub file: Arc<str>,
-    /// The line in it.
+    /// The line in it; 0 where the binary has no line table.
     pub line: u32,
 }
 
@@ -44,6 +44,29 @@ pub struct PeerCounts {
     pub send: Vec<u64>,
     /// Received from each rank.
     pub recv: Vec<u64>,
+}
+
+/// The tag that pairs a message with its receive, under MPI's rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MessageTag {
+    /// A receive or probe that takes any tag, and has not been matched yet.
+    Any,
+    /// This tag.
+    Is(u32),
+}
+
+/// What an op's [`seq`](OpRecord::seq) counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Numbering {
+    /// Its communicator's collectives, or the transfers with its peer in its direction.
+    #[default]
+    InOrder,
+    /// The starts of one persistent collective, which the collective with this `seq` set up.
+    /// Different ones may start in any order, and no counter outlives their records.
+    Persistent(u32),
+    /// Nothing: no op of another rank has its number. It is local to the rank, a probe, a receive
+    /// from any rank that has not been matched yet, or a cancelled transfer.
+    Unmatched,
 }
 
 /// The arguments of an op. A job repeats the same few calls, so its records share them.
@@ -64,8 +87,18 @@ pub struct Call {
     /// How it reduces.
     pub reduction: Option<ReduceOp>,
     /// The root of a rooted collective, or the peer of a send or receive, as a rank of the
-    /// communicator.
+    /// communicator. Under MPI's rules, a receive or probe without one takes any rank's message.
     pub peer: Option<u32>,
+    /// The tag of a send, receive or probe under MPI's rules. Once a receive has completed, its
+    /// peer, tag and count are those of the message; until then the count is the most it takes.
+    pub message_tag: Option<MessageTag>,
+    /// What its `seq` counts.
+    pub numbering: Numbering,
+    /// The call returned at once, and the program waits for the op later: see [`Wait`].
+    /// Under MPI's rules such a collective never matches a blocking one.
+    pub nonblocking: bool,
+    /// Its count is this rank's own, and may differ from its peers', as in `MPI_Gatherv`.
+    pub uneven: bool,
     /// The algorithm.
     pub algo: Option<Arc<str>>,
     /// The library's tag.
@@ -81,6 +114,9 @@ pub struct Call {
 }
 
 impl Call {
+    /// The name of the collective after which a rank issues nothing more: `MPI_Finalize`.
+    pub const FINALIZE: &str = "finalize";
+
     /// A call of which only the kind is known.
     pub fn new(kind: OpKind) -> Self {
         Self {
@@ -92,6 +128,10 @@ impl Call {
             dtype: None,
             reduction: None,
             peer: None,
+            message_tag: None,
+            numbering: Numbering::InOrder,
+            nonblocking: false,
+            uneven: false,
             algo: None,
             tag: None,
             stack: None,
@@ -139,6 +179,22 @@ impl OpState {
     }
 }
 
+/// Whether the program waits for an unfinished op.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Wait {
+    /// The source does not say, as with ops on a GPU's stream.
+    #[default]
+    Unstated,
+    /// It is posted and nobody waits for it, which may go on for hours. It may well be complete.
+    Posted,
+    /// A thread is blocked until it completes. Where a thread has several such ops, as in
+    /// `MPI_Waitall`, some of them may be complete already.
+    Blocked,
+    /// A thread is blocked in, or keeps polling, this op or a set of ops, of which any one would
+    /// let it go on.
+    AnyOf,
+}
+
 /// One op of one rank.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OpRecord {
@@ -158,6 +214,8 @@ pub struct OpRecord {
     pub step: Option<u32>,
     /// How far it got.
     pub state: OpState,
+    /// Whether the program waits for it: since `started`, else since `begin`.
+    pub wait: Wait,
     /// The innermost phase that it was in when last seen.
     pub phase: Option<Phase>,
     /// The rank of the communicator that it was last waiting for.
@@ -185,6 +243,7 @@ impl OpRecord {
             group: 0,
             step: None,
             state,
+            wait: Wait::Unstated,
             phase: None,
             waiting_on: None,
             error_code: 0,
