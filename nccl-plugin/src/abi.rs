@@ -1,8 +1,9 @@
 //! The exported symbols. Every call returns success and no panic leaves it.
 
 use std::ffi::{c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicI32, Ordering};
+
+pub(crate) use collscope_profiler::resident::guarded;
 
 use crate::comm::Identity;
 use crate::descriptor::{self, Descriptor, Text};
@@ -57,13 +58,6 @@ static V4: Plugin<InitV4> = plugin::<4, InitV4>(init_v4);
 static V5: Plugin<InitV5> = plugin::<5, InitV5>(init);
 #[unsafe(export_name = "ncclProfiler_v6")]
 static V6: Plugin<InitV5> = plugin::<6, InitV5>(init);
-
-/// Runs a callback. The panic hook has logged whatever stopped it.
-#[inline(always)]
-pub(crate) fn guarded<T>(callback: impl FnOnce() -> T) -> Option<T> {
-    // Dropping a panic's payload could panic again.
-    catch_unwind(AssertUnwindSafe(callback)).map_err(std::mem::forget).ok()
-}
 
 unsafe extern "C" fn init_v4(
     context: *mut Handle,

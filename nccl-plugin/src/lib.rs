@@ -1,6 +1,6 @@
 //! The collscope profiler as an NCCL profiler plugin: see `docs/nccl.md`.
 //!
-//! This crate has no Rust API. It exports `ncclProfiler_v4`, `_v5` and `_v6`.
+//! This crate has no Rust API. `libcollscope.so` exports its `ncclProfiler_v4`, `_v5` and `_v6`.
 //!
 //! ```text
 //! abi -> descriptor -> handler -> comm -> flight -> the profiler

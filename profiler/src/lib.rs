@@ -15,6 +15,8 @@ mod process;
 mod profiler;
 mod recorder;
 mod reporter;
+#[doc(hidden)]
+pub mod resident;
 mod say;
 mod shared;
 mod snapshot;

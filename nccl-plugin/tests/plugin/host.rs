@@ -38,7 +38,7 @@ fn host() -> &'static Path {
 
 /// The library as Cargo built it for these tests, which is beside them.
 fn library() -> PathBuf {
-    env::current_exe().unwrap().with_file_name("libnccl_profiler_collscope.so")
+    env::current_exe().unwrap().with_file_name("libcollscope.so")
 }
 
 /// One job, in a working directory of its own.

@@ -1,0 +1,5 @@
+//! `libcollscope.so`: every way in that is not Rust, in one library, so that a process has one
+//! profiler. This crate has no Rust API.
+
+// Linked for the symbols that it exports.
+use collscope_nccl_plugin as _;

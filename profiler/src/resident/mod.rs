@@ -1,0 +1,116 @@
+//! The one profiler of a process that has loaded `libcollscope.so`.
+//!
+//! The C API, the NCCL plugin and the MPI wrappers are all in that library, and all come here, so
+//! the process has one record and one watchdog whichever of them is used first. The library has its
+//! own copies of `log` and `std`, so the logger and the panic hook that are set here are not the
+//! application's. A Rust program that links this crate must not call this module.
+
+mod logger;
+
+use std::env;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+pub use logger::{LogSink, add_log_sink};
+
+use crate::{Config, Profiler};
+
+/// What schedulers call a job whose processes no launcher has numbered.
+const SCHEDULER_JOB_IDS: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
+
+/// The profiler for a library that embeds it. Without the `dir` setting, and unless
+/// [`for_unmodified_program`] came first, its record is in memory.
+///
+/// A bad setting is a warning. A forked child gets a profiler of its own.
+pub fn profiler() -> &'static Profiler {
+    of_this_process().get_or_init(|| Profiler::new(settings()))
+}
+
+/// The profiler for a way in that the program knows nothing of, or `None` if profiling is off.
+///
+/// Nobody can ask such a program for its record, so `dir` has a default: `collscope-<job id>` in
+/// the working folder. `fallback_id` stands in when no launcher or scheduler has named the job, and
+/// should be the same on all ranks. `way_in` is a name for the log, such as `"NCCL"`.
+pub fn for_unmodified_program(way_in: &str, fallback_id: u64) -> Option<&'static Profiler> {
+    let profiler = of_this_process().get_or_init(|| {
+        let mut config = settings();
+        let dir = config.dir.take().unwrap_or_else(|| default_dir(&config, fallback_id));
+        config.dir = Some(std::path::absolute(&dir).unwrap_or(dir));
+        Profiler::new(config)
+    });
+    if !profiler.is_enabled() {
+        log::info!("profiling is off");
+        return None;
+    }
+    match profiler.config().dir.as_ref().map(|dir| dir.display()) {
+        Some(dir) => {
+            log::info!("recording to {dir}; read {way_in}'s ops with: collscope analyze {dir}");
+        }
+        None => log::warn!(
+            "{way_in}'s ops are recorded only in memory, because a library in this process started \
+             the profiler without a folder; set COLLSCOPE_DIR"
+        ),
+    }
+    Some(profiler)
+}
+
+/// Runs a call from C, which a panic must not unwind into. The panic hook has logged what stopped it.
+#[inline(always)]
+pub fn guarded<T>(call: impl FnOnce() -> T) -> Option<T> {
+    // Dropping a panic's payload could panic again.
+    catch_unwind(AssertUnwindSafe(call)).map_err(std::mem::forget).ok()
+}
+
+/// The job's id from its settings or its scheduler.
+pub fn job_id(config: &Config) -> Option<String> {
+    let set = |name: &&str| env::var(name).ok().filter(|id| !id.trim().is_empty());
+    config.run_id.clone().or_else(|| SCHEDULER_JOB_IDS.iter().find_map(set))
+}
+
+/// The folder for a job's files when no setting names one.
+pub fn folder_name(job_id: &str) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
+    format!("collscope-{}", job_id.trim().chars().map(plain).take(200).collect::<String>())
+}
+
+fn default_dir(config: &Config, fallback_id: u64) -> PathBuf {
+    folder_name(&job_id(config).unwrap_or_else(|| format!("{fallback_id:x}"))).into()
+}
+
+fn settings() -> Config {
+    logger::install();
+    let mut config = Config::from_env_lenient();
+    config.take_warnings().iter().for_each(|warning| log::warn!("{warning}"));
+    config
+}
+
+/// A forked child gets a fresh cell, since another thread of its parent may have been filling the
+/// one that it inherited.
+fn of_this_process() -> &'static OnceLock<Profiler> {
+    static CURRENT: AtomicPtr<(u32, OnceLock<Profiler>)> = AtomicPtr::new(std::ptr::null_mut());
+    let pid = std::process::id();
+    loop {
+        let seen = CURRENT.load(Acquire);
+        // SAFETY: it is null or a leaked box, which is only ever shared.
+        if let Some((_, cell)) = unsafe { seen.as_ref() }.filter(|(owner, _)| *owner == pid) {
+            return cell;
+        }
+        let fresh = Box::into_raw(Box::new((pid, OnceLock::new())));
+        let _ = CURRENT.compare_exchange(seen, fresh, AcqRel, Acquire);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_job_id_names_one_folder() {
+        assert_eq!(folder_name("4711.0-r1"), "collscope-4711.0-r1");
+        assert_eq!(folder_name(" ../prterun-a@1 "), "collscope-.._prterun-a_1");
+        assert_eq!(folder_name(&"x".repeat(999)).len(), 210);
+    }
+}
