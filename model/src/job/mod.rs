@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 pub use event::{Event, EventKind};
 pub use op::{Call, Frame, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Time, Wait};
-pub use rank::{History, Liveness, Member, Progress, Rank, Source};
+pub use rank::{Damage, History, Liveness, Member, Progress, Rank, Source};
 pub use row::{Latency, Row};
 
 /// The most ranks that a job or a communicator may have. Readers refuse larger numbers.
@@ -41,6 +41,8 @@ pub struct Comm {
     pub parent: Option<CommId>,
     /// The source could not tell which ranks share it, so its ops cannot be matched with certainty.
     pub unidentified: bool,
+    /// A gather or scatter has the same size on all its ranks.
+    pub even_gathers: bool,
     /// MPI's rules hold. Messages pair in order per tag, a receive may be larger than its message,
     /// a finished send may only have been buffered, `u8` stands for the bytes of any datatype, and
     /// ops do not queue behind each other.
@@ -66,6 +68,7 @@ pub struct Job {
     world_size: Option<u32>,
     comms: Vec<Comm>,
     ranks: Vec<Rank>,
+    unattributed_files: usize,
     warnings: Vec<String>,
 }
 
@@ -104,6 +107,11 @@ impl Job {
     /// How many ops were read.
     pub fn records(&self) -> usize {
         self.ranks.iter().map(|rank| rank.ops.len()).sum()
+    }
+
+    /// How many files are too damaged to tell their rank. A rank without a record may be one's.
+    pub fn unattributed_files(&self) -> usize {
+        self.unattributed_files
     }
 
     /// What was wrong with the input, for the user.
@@ -160,6 +168,11 @@ impl JobBuilder {
     /// The ranks added so far.
     pub fn ranks_mut(&mut self) -> &mut Vec<Rank> {
         &mut self.job.ranks
+    }
+
+    /// Notes a file that is too damaged to tell its rank.
+    pub fn add_unattributed_file(&mut self) {
+        self.job.unattributed_files += 1;
     }
 
     /// Notes something wrong with the input.

@@ -44,13 +44,25 @@ pub enum History {
     Whole,
     /// The latest. Older ones are gone, although an old unfinished op may have been kept.
     Window,
-    /// Only the unfinished ones; all others have finished.
+    /// Only unfinished ones, with no sign that any of those is lost. A ring that is full of them
+    /// looks the same: see [`Member::all_unfinished_listed`].
     Unfinished,
     /// Only those that a log happened to mention.
     Mentioned,
 }
 
-/// How many of a communicator's collectives a rank got through, where the source counts them.
+/// Why a record that is there cannot speak for its rank, which may have done anything more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Damage {
+    /// None of it can be read.
+    Unreadable,
+    /// A part is lost. The ops that it lists were issued, but an unfinished one may have ended.
+    Cut,
+    /// It contradicts itself, so none of its ops is believed.
+    Inconsistent,
+}
+
+/// How many of a communicator's collectives a rank got through. A count is exact, or `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// How many it issued, which is the next one's `seq`.
@@ -68,6 +80,13 @@ pub struct Member {
     pub comm_rank: Option<u32>,
     /// Which ops the record holds.
     pub history: History,
+    /// Every op that was issued and is not in the record has finished.
+    pub all_unfinished_listed: bool,
+    /// How many ops the record had no room for. They are counted, but their end is unknown.
+    pub unrecorded: u64,
+    /// The source does not show which sends and receives were issued as one batch. Those in a row
+    /// may run side by side, and end together.
+    pub batches_unmarked: bool,
     /// Counts that hold even for ops that the record no longer has.
     pub progress: Progress,
     /// The `seq` of sends and receives counts from the communicator's first. If not, it counts
@@ -97,6 +116,9 @@ impl Member {
             comm,
             comm_rank,
             history,
+            all_unfinished_listed: history == History::Whole,
+            unrecorded: 0,
+            batches_unmarked: false,
             progress: Progress::default(),
             p2p_seq_exact: history == History::Whole,
             p2p_enqueued: None,
@@ -135,6 +157,12 @@ pub struct Rank {
     /// The rank may have issued or finished ops after `as_of` that the record lacks: a periodic
     /// snapshot, a dump taken on request, a log that was cut off.
     pub may_be_stale: bool,
+    /// What is wrong with its file.
+    pub damage: Option<Damage>,
+    /// It has issued nothing on a communicator that `members` lacks.
+    pub all_comms_listed: bool,
+    /// How many communicators the record had no room for. It may be waiting in any of them.
+    pub comms_left_out: u64,
     /// The communicators that it belongs to.
     pub members: Vec<Member>,
     /// Its ops on all of them, in the order issued.
@@ -157,9 +185,28 @@ impl Rank {
             liveness: Liveness::Unknown,
             as_of: None,
             may_be_stale: false,
+            damage: None,
+            all_comms_listed: false,
+            comms_left_out: 0,
             members: Vec::new(),
             ops: Vec::new(),
             events: Vec::new(),
+        }
+    }
+
+    /// Notes damage, and forgets all that would set a limit to what the rank did.
+    pub fn mark_damaged(&mut self, damage: Damage) {
+        if damage != Damage::Cut {
+            self.ops.clear();
+            self.events.clear();
+        }
+        self.damage = self.damage.filter(|&known| known != Damage::Cut).or(Some(damage));
+        (self.liveness, self.may_be_stale) = (Liveness::Unknown, true);
+        self.all_comms_listed = false;
+        for member in &mut self.members {
+            (member.history, member.all_unfinished_listed) = (History::Mentioned, false);
+            (member.progress, member.p2p_enqueued) = (Progress::default(), None);
+            member.closed &= damage == Damage::Cut;
         }
     }
 
