@@ -9,7 +9,7 @@ use crate::comm::Identity;
 use crate::descriptor::{self, Descriptor, Text};
 use crate::handle::{Handle, Tag};
 use crate::logger::{self, NcclLogger};
-use crate::{handler, setup};
+use crate::{handler, release, setup};
 
 const SUCCESS: c_int = 0;
 const KERNEL_CH_STOP: c_int = 22;
@@ -55,9 +55,9 @@ const fn plugin<const VERSION: u8, Init>(init: Init) -> Plugin<Init> {
 #[unsafe(export_name = "ncclProfiler_v4")]
 static V4: Plugin<InitV4> = plugin::<4, InitV4>(init_v4);
 #[unsafe(export_name = "ncclProfiler_v5")]
-static V5: Plugin<InitV5> = plugin::<5, InitV5>(init);
+static V5: Plugin<InitV5> = plugin::<5, InitV5>(init::<5>);
 #[unsafe(export_name = "ncclProfiler_v6")]
-static V6: Plugin<InitV5> = plugin::<6, InitV5>(init);
+static V6: Plugin<InitV5> = plugin::<6, InitV5>(init::<6>);
 
 unsafe extern "C" fn init_v4(
     context: *mut Handle,
@@ -70,11 +70,11 @@ unsafe extern "C" fn init_v4(
     log: Option<NcclLogger>,
 ) -> c_int {
     // SAFETY: the same arguments in another order.
-    unsafe { init(context, id, mask, name, nodes, size, rank, log) }
+    unsafe { init::<4>(context, id, mask, name, nodes, size, rank, log) }
 }
 
 /// Never fails: NCCL would release the library twice, and go on sending events.
-unsafe extern "C" fn init(
+unsafe extern "C" fn init<const VERSION: u8>(
     context: *mut Handle,
     id: u64,
     mask: *mut c_int,
@@ -90,14 +90,15 @@ unsafe extern "C" fn init(
     let opened = guarded(|| {
         logger::attach(log);
         let session = setup::session(id)?;
+        let kernel_events = release::allow_kernel_events(VERSION, session.profiler.config());
         if !mask.is_null() {
-            let wanted = descriptor::mask(session.profiler.config().kernel_events);
+            let wanted = descriptor::mask(kernel_events);
             // SAFETY: it points to NCCL's process-wide mask, which NCCL loads atomically.
             unsafe { AtomicI32::from_ptr(mask) }.store(wanted, Ordering::Relaxed);
         }
         // SAFETY: the name is null or a C string that lasts for this call.
         let name = String::from_utf8_lossy(unsafe { Text::new(name) }.bytes());
-        handler::open(session, &Identity::new(id, rank, size, &name)?)
+        handler::open(session, &Identity::new(id, rank, size, &name)?, kernel_events)
     });
     // SAFETY: NCCL passes the place where it keeps this communicator's context.
     unsafe { context.write(opened.flatten().unwrap_or(Handle::INERT)) };

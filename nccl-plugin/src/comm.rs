@@ -56,6 +56,7 @@ impl Comm {
     pub fn new(
         session: &Session,
         identity: &Identity<'_>,
+        kernel_events: bool,
         cell: usize,
         first_serial: u64,
         tick: impl Fn() + Send + Sync + 'static,
@@ -71,7 +72,6 @@ impl Comm {
         if let Some(device) = device {
             info = info.device(device);
         }
-        let kernel_events = profiler.config().kernel_events;
         let builder = profiler.communicator(info);
         let builder = if kernel_events {
             builder.poll_errors(move || {

@@ -111,7 +111,11 @@ impl Cell {
 }
 
 /// Starts to profile a communicator, and gives its context.
-pub(crate) fn open(session: &Session, identity: &Identity<'_>) -> Option<Handle> {
+pub(crate) fn open(
+    session: &Session,
+    identity: &Identity<'_>,
+    kernel_events: bool,
+) -> Option<Handle> {
     let claim = |(index, cell): (usize, &Cell)| {
         // A cell that is locked is in use, or was when this process was forked.
         let mut tenant = cell.tenant.try_lock().filter(|tenant| tenant.generation % 2 == 0)?;
@@ -129,7 +133,7 @@ pub(crate) fn open(session: &Session, identity: &Identity<'_>) -> Option<Handle>
         // The watchdog must not wait for NCCL's threads; the next tick will do as well.
         guarded(|| cell.tenant.try_lock()?.comm(context).map(|comm| cell.flight(comm).tick()));
     };
-    let comm = Comm::new(session, identity, context.cell(), first_serial, tick);
+    let comm = Comm::new(session, identity, kernel_events, context.cell(), first_serial, tick);
     cell.tenant.lock().comm = Some(Box::new(comm));
     Some(context)
 }

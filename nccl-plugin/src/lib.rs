@@ -33,5 +33,6 @@ mod names;
 #[allow(unsafe_code)]
 mod process;
 mod queue;
+mod release;
 mod sequence;
 mod setup;

@@ -1,6 +1,6 @@
 //! What the plugin asks of the process that it is loaded into.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 
 /// The calling thread's CUDA device. NCCL has set it to the communicator's when it calls `init`.
 /// The driver is only asked if the process has loaded it.
@@ -43,4 +43,11 @@ pub(crate) fn thread_id() -> usize {
     // SAFETY: it has no preconditions.
     let id = unsafe { libc::pthread_self() } as usize;
     id
+}
+
+/// Sets an environment variable that has no value yet.
+pub(crate) fn set_default(name: &CStr, value: &CStr) {
+    // SAFETY: both are C strings. Before glibc 2.41 another thread's `getenv` can race with this.
+    // NCCL sets variables in the same way as it starts, and exporting the variable avoids the call.
+    unsafe { libc::setenv(name.as_ptr(), value.as_ptr(), 0) };
 }

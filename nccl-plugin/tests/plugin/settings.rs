@@ -73,3 +73,11 @@ fn without_kernel_events_ops_are_counted_and_have_no_result() {
     assert_eq!(total(&rank, |row| row.ops), 5000);
     assert_eq!(total(&rank, |row| row.samples + row.dropped + row.latency.count), 0);
 }
+
+#[test]
+fn kernel_events_stay_off_where_a_broadcast_would_make_them_hang_the_job() {
+    let printed = Run::new().host("NCCL_ALLGATHERV_ENABLE=1 -v 6 -k 5");
+    assert_eq!(printed.value("mask"), "0x6");
+    assert!(printed.stderr.contains("NCCL_ALLGATHERV_ENABLE=0"), "{}", printed.stderr);
+    assert_eq!(Run::new().host("NCCL_ALLGATHERV_ENABLE=1 -v 5 -k 5").value("mask"), "0x46");
+}
