@@ -3,6 +3,7 @@
 //! Whatever a source cannot know is `None` or `Unknown`; nothing here is a guess.
 
 mod event;
+mod observation;
 mod op;
 mod rank;
 mod row;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 pub use event::{Event, EventKind};
+pub use observation::{Observation, ObservationKind};
 pub use op::{Call, Frame, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Time, Wait};
 pub use rank::{Damage, History, Liveness, Member, Progress, Rank, Source};
 pub use row::{Latency, Row};
@@ -68,6 +70,7 @@ pub struct Job {
     world_size: Option<u32>,
     comms: Vec<Comm>,
     ranks: Vec<Rank>,
+    observations: Vec<Observation>,
     unattributed_files: usize,
     warnings: Vec<String>,
 }
@@ -102,6 +105,11 @@ impl Job {
     pub fn rank(&self, rank: u32) -> Option<&Rank> {
         let index = self.ranks.binary_search_by_key(&rank, |r| r.rank).ok()?;
         Some(&self.ranks[index])
+    }
+
+    /// What became of its processes, with or without a record. Those of one file are in its order.
+    pub fn observations(&self) -> &[Observation] {
+        &self.observations
     }
 
     /// How many ops were read.
@@ -168,6 +176,11 @@ impl JobBuilder {
     /// The ranks added so far.
     pub fn ranks_mut(&mut self) -> &mut Vec<Rank> {
         &mut self.job.ranks
+    }
+
+    /// Adds a fact about a process.
+    pub fn observe(&mut self, observation: Observation) {
+        self.job.observations.push(observation);
     }
 
     /// Notes a file that is too damaged to tell its rank.
