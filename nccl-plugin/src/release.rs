@@ -2,7 +2,7 @@
 
 use std::env;
 
-use collscope_config::Config;
+use collscope_profiler::Config;
 
 use crate::process;
 
