@@ -3,6 +3,7 @@
 mod calls;
 mod combine;
 mod files;
+mod importer;
 mod limits;
 mod lines;
 mod log;
@@ -10,6 +11,7 @@ mod open;
 mod plain;
 mod rccl;
 mod read;
+mod records;
 mod torch;
 
 use std::io;
@@ -18,16 +20,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use collscope_model::Job;
 pub use collscope_record::reader::LoadOptions;
-use rayon::prelude::*;
-
-/// What is looked for, for the error that says that none of it was found.
-const FORMATS: &str = "\
-looked for:
-  - collscope's record files, dumps and call logs (set COLLSCOPE_DIR)
-  - PyTorch Flight Recorder dumps, pickle or JSON (set TORCH_FR_DUMP_TEMP_FILE)
-  - logs with PyTorch's \"Watchdog caught collective operation timeout\" lines
-  - logs with NCCL's calls (set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL)
-  - RCCL's structured logs, text or binary (set RCCL_REPLAY_FILE)";
 
 /// What to read.
 #[derive(Clone, Debug, Default)]
@@ -48,12 +40,14 @@ pub enum Error {
         source: io::Error,
     },
     /// No file holds records.
-    #[error("no usable records in {paths} ({files} {}); {FORMATS}", if *files == 1 { "file" } else { "files" })]
+    #[error("no usable records in {paths} ({files} {}); looked for:\n  - {}", if *files == 1 { "file" } else { "files" }, looked_for.join("\n  - "))]
     NothingUsable {
         /// The paths that were searched.
         paths: String,
         /// How many files they hold.
         files: usize,
+        /// The formats that are read.
+        looked_for: Vec<&'static str>,
         /// What was wrong with some of them.
         warnings: Vec<String>,
     },
@@ -73,12 +67,21 @@ pub fn load(
     let done = AtomicU64::new(0);
     let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
 
-    let shared = torch::Shared::default();
-    let read = |buffer: &mut Vec<u8>, file| read::file(file, &shared, buffer, &advance);
-    let outcomes: Vec<read::Outcome> = files.par_iter().map_init(Vec::new, read).collect();
-    let found = read::sort(&files, outcomes, &mut warnings);
-    combine::job(found, options, &advance, warnings).map_err(|warnings| {
+    // From the format that tells the most to the one that tells the least. Any text may be a log.
+    let formats = [
+        read::format(records::Records { options: &options.records, advance: &advance }),
+        read::format(torch::Dumps::default()),
+        read::format(rccl::RcclLogs),
+        read::format(log::Logs),
+    ];
+    let jobs = read::jobs(&files, &formats, &advance, &mut warnings);
+    combine::job(jobs, &files, warnings).map_err(|warnings| {
         let paths: Vec<&Path> = paths.iter().map(PathBuf::as_path).collect();
-        Error::NothingUsable { paths: files::some_paths(&paths), files: files.len(), warnings }
+        Error::NothingUsable {
+            paths: files::some_paths(&paths),
+            files: files.len(),
+            looked_for: formats.iter().flat_map(|format| format.looks_for()).copied().collect(),
+            warnings,
+        }
     })
 }

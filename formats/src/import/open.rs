@@ -1,13 +1,16 @@
 //! Opens a file as plain bytes, whether it is compressed or saved as UTF-16.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, Cursor, Read};
 
+use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
 
 use super::limits::{FREE_EXPANSION_BYTES, MAX_EXPANSION};
 
 /// How much of a file is looked at to tell its format.
-const HEAD_BYTES: u64 = 64 << 10;
+pub const HEAD_BYTES: u64 = 64 << 10;
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// A file's content: its first bytes, and a reader of the rest.
 pub struct Content<'a> {
@@ -19,33 +22,25 @@ pub struct Content<'a> {
 impl<'a> Content<'a> {
     /// `stored_bytes` is the size on disk, which bounds what a compressed file may expand to.
     pub fn open(raw: impl Read + 'a, stored_bytes: u64) -> Self {
-        let mut content = Self::peek(raw, false);
-        if content.head.starts_with(&[0x1f, 0x8b]) {
+        let stored = Self::peek(raw, GZIP_MAGIC.len() as u64, false);
+        let compressed = stored.head == GZIP_MAGIC;
+        let bytes: Box<dyn Read> = if compressed {
             // A pipe has no size.
-            let limit = match stored_bytes {
+            let left = match stored_bytes {
                 0 => u64::MAX,
                 bytes => bytes.saturating_mul(MAX_EXPANSION).saturating_add(FREE_EXPANSION_BYTES),
             };
-            let inner = MultiGzDecoder::new(content.into_reader());
-            content = Self::peek(Bounded { inner, left: limit }, true);
-        }
-        let compressed = content.compressed;
-        match content.head[..] {
-            [0xef, 0xbb, 0xbf, ..] => _ = content.head.drain(..3),
-            [first @ 0xff, 0xfe, ..] | [first @ 0xfe, 0xff, ..] => {
-                content.head.drain(..2);
-                let inner = BufReader::new(content.into_reader());
-                content = Self::peek(Utf16 { inner, big_endian: first == 0xfe }, compressed);
-            }
-            _ => {}
-        }
-        content
+            Box::new(Bounded { inner: MultiGzDecoder::new(stored.into_reader()), left })
+        } else {
+            Box::new(stored.into_reader())
+        };
+        Self::peek(DecodeReaderBytes::new(bytes), HEAD_BYTES, compressed)
     }
 
-    fn peek(mut reader: impl Read + 'a, compressed: bool) -> Self {
-        let mut head = Vec::with_capacity(HEAD_BYTES as usize);
+    fn peek(mut reader: impl Read + 'a, bytes: u64, compressed: bool) -> Self {
+        let mut head = Vec::with_capacity(bytes as usize);
         // What came before an error is still of use, so the error waits until that has been read.
-        let rest: Box<dyn Read> = match reader.by_ref().take(HEAD_BYTES).read_to_end(&mut head) {
+        let rest: Box<dyn Read> = match reader.by_ref().take(bytes).read_to_end(&mut head) {
             Ok(_) => Box::new(reader),
             Err(error) => Box::new(Failed(Some(error))),
         };
@@ -87,27 +82,5 @@ impl<R: Read> Read for Bounded<R> {
             ))
         })?;
         Ok(len)
-    }
-}
-
-/// UTF-16 as ASCII. No format that is read here depends on any other character.
-struct Utf16<R> {
-    inner: R,
-    big_endian: bool,
-}
-
-impl<R: BufRead> Read for Utf16<R> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        for (len, byte) in into.iter_mut().enumerate() {
-            if self.inner.fill_buf()?.is_empty() {
-                return Ok(len);
-            }
-            let mut unit = [0; 2];
-            self.inner.read_exact(&mut unit)?;
-            let unit =
-                if self.big_endian { u16::from_be_bytes(unit) } else { u16::from_le_bytes(unit) };
-            *byte = u8::try_from(unit).ok().filter(u8::is_ascii).unwrap_or(b'?');
-        }
-        Ok(into.len())
     }
 }

@@ -10,13 +10,9 @@ use std::time::{Duration, SystemTime};
 
 use collscope_model::Job;
 use collscope_model::job::{JobBuilder, Rank, Source, Time};
-use collscope_record::reader;
 use rustc_hash::FxHashMap;
 
 use super::files::{File, some_paths};
-use super::log::watchdog;
-use super::read::Found;
-use super::{Options, calls, torch};
 
 /// Files of two kinds are of different runs only if one is later by this much.
 const RUN_GAP: Duration = Duration::from_secs(60);
@@ -82,37 +78,17 @@ impl Part {
 }
 
 /// The job, or else the warnings that explain why there is none.
-pub fn job(
-    found: Found,
-    options: &Options,
-    advance: &(dyn Fn(u64) + Sync),
-    mut warnings: Vec<String>,
-) -> Result<Job, Vec<String>> {
-    let Found { records, dumps, rccl, nccl, watchdog } = found;
-    let last_written =
-        |processes: &[calls::Process]| processes.iter().filter_map(|p| p.modified).max();
-    // From the kind that tells the most to the one that tells the least.
-    let parts = [
-        Part {
-            modified: records.iter().filter_map(|f| f.modified).max(),
-            job: own(&records, options, advance),
-        },
-        Part {
-            modified: dumps.iter().filter_map(|dump| dump.modified).max(),
-            job: torch::job(dumps),
-        },
-        Part { modified: last_written(&rccl), job: calls::job(rccl, Source::RcclLog) },
-        Part { modified: last_written(&nccl), job: calls::job(nccl, Source::NcclLog) },
-        Part {
-            modified: watchdog.iter().filter_map(|log| log.0.modified).max(),
-            job: watchdog::job(&watchdog),
-        },
-    ];
+pub fn job(jobs: Vec<Job>, files: &[File], mut warnings: Vec<String>) -> Result<Job, Vec<String>> {
+    let written: FxHashMap<&Path, _> = files.iter().map(|f| (&*f.path, f.modified)).collect();
+    let parts = jobs.into_iter().map(|job| {
+        let paths = job.ranks().iter().filter_map(|rank| rank.path.as_deref());
+        Part { modified: paths.filter_map(|path| *written.get(path)?).max(), job }
+    });
     let is_usable = |part: &Part| {
         let is_ours = matches!(part.source(), Some(Source::Collscope | Source::CallLog));
         is_ours || part.job.ranks().iter().any(|rank| !rank.members.is_empty())
     };
-    let (mut parts, unusable): (Vec<Part>, Vec<Part>) = parts.into_iter().partition(is_usable);
+    let (mut parts, unusable): (Vec<Part>, Vec<Part>) = parts.partition(is_usable);
     warnings.extend(unusable.iter().flat_map(|part| part.job.warnings()).cloned());
     if parts.is_empty() {
         return Err(warnings);
@@ -163,17 +139,6 @@ pub fn job(
     let mut job = main.job.into_builder();
     warnings.into_iter().for_each(|warning| job.warn(warning));
     Ok(job.finish())
-}
-
-fn own(files: &[File], options: &Options, advance: &(dyn Fn(u64) + Sync)) -> Job {
-    let mut job = JobBuilder::default();
-    if !files.is_empty() {
-        let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
-        let unread: FxHashMap<&Path, u64> = files.iter().map(|f| (&*f.path, f.bytes)).collect();
-        let progress = |path: &Path| advance(unread.get(path).copied().unwrap_or(0));
-        reader::load(&paths, &options.records, &mut job, &progress);
-    }
-    job.finish()
 }
 
 /// Fills in where each rank ran.

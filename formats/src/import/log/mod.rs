@@ -4,15 +4,18 @@ mod nccl;
 mod nccl_body;
 mod scan;
 mod tail;
-pub mod watchdog;
+mod watchdog;
 
 use std::io::Read;
 use std::ops::ControlFlow;
 
-use memchr::memmem::Finder;
+use collscope_model::Job;
+use collscope_model::job::Source;
+use memchr::memmem::{self, Finder};
 
-use super::calls::Process;
+use super::calls::{self, Process};
 use super::files::File;
+use super::importer::{Importer, Input, Reading};
 use super::limits::{MAX_CALLS, MAX_LINE_BYTES};
 use super::{lines, open};
 use tail::Tail;
@@ -22,12 +25,41 @@ const MOST_PIECES: usize = 8;
 /// A line is taken to be wrapped only if it is this long or shorter.
 const WIDEST_WRAP: usize = 1024;
 
+pub struct Logs;
+
+impl Importer for Logs {
+    type Held = Log;
+
+    const LOOKS_FOR: &'static [&'static str] = &[
+        "logs with PyTorch's \"Watchdog caught collective operation timeout\" lines",
+        "logs with NCCL's calls (set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL)",
+    ];
+
+    /// A log on a network file system may have holes, so a few NULs do not make a file binary.
+    fn detect(&self, head: &[u8]) -> bool {
+        !head.contains(&0) || memmem::find(head, b"NCCL").is_some()
+    }
+
+    fn read(&self, input: Input<'_>) -> Reading<Log> {
+        let (log, faults) = read(input.content.into_reader(), input.file);
+        let unrelated = log.processes.is_empty() && log.reports.is_empty() && faults.is_empty();
+        if unrelated { Reading::unrelated() } else { Reading::of(log, faults) }
+    }
+
+    fn assemble(&self, files: Vec<(File, Log)>) -> Vec<Job> {
+        let (mut processes, mut reports) = (Vec::new(), Vec::new());
+        for (file, log) in files {
+            processes.extend(log.processes);
+            reports.extend((!log.reports.is_empty()).then_some((file, log.reports)));
+        }
+        vec![calls::job(processes, Source::NcclLog), watchdog::job(&reports)]
+    }
+}
+
 /// What a log holds.
-#[derive(Default)]
 pub struct Log {
-    pub processes: Vec<Process>,
-    pub reports: Vec<watchdog::Report>,
-    pub faults: Vec<String>,
+    processes: Vec<Process>,
+    reports: Vec<watchdog::Report>,
 }
 
 /// The lines that could not be parsed.
@@ -67,8 +99,8 @@ struct Reader<'a> {
     tail: Tail,
 }
 
-/// Reads a text that may be a log.
-pub fn read(text: impl Read, file: &File) -> Log {
+/// Reads a text that may be a log, and says what is wrong with it.
+fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
     let mut reader = Reader {
         nccl: nccl::Reader::new(file),
         watchdog: watchdog::Reader::default(),
@@ -121,7 +153,7 @@ pub fn read(text: impl Read, file: &File) -> Log {
     {
         faults.clear();
     }
-    Log { processes, reports, faults }
+    (Log { processes, reports }, faults)
 }
 
 impl Reader<'_> {

@@ -3,18 +3,59 @@
 //! The binary form, the text form and the JSON that AMD's converter writes all hold the same
 //! record, [`Raw`], whose fields mean different things in different calls.
 
-pub mod binary;
-pub mod text;
+mod binary;
+mod text;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use collscope_model::OpKind;
-use collscope_model::job::{PeerCounts, Time};
+use collscope_model::job::{PeerCounts, Source, Time};
+use collscope_model::{Job, OpKind};
 
 use super::calls::{self, Calls, Ending, Init, Op, Process, Record, What};
 use super::files::File;
+use super::importer::{Importer, Input, Reading};
 use super::limits::MAX_CALLS;
+
+pub struct RcclLogs;
+
+impl Importer for RcclLogs {
+    type Held = Process;
+
+    const LOOKS_FOR: &'static [&'static str] =
+        &["RCCL's structured logs, text or binary (set RCCL_REPLAY_FILE)"];
+
+    fn detect(&self, head: &[u8]) -> bool {
+        binary::is_record(head) || text::is_text(head) || text::is_json(head)
+    }
+
+    fn read(&self, input: Input<'_>) -> Reading<Process> {
+        let file = input.file;
+        let Log { process, fault, .. } = if binary::is_record(&input.content.head) {
+            binary::read(input.content.into_reader(), file)
+        } else if text::is_text(&input.content.head) {
+            text::read(input.content.into_reader(), file)
+        } else {
+            match input.whole() {
+                Ok((bytes, None)) => text::read_json(bytes, file),
+                Ok((_, Some(why))) | Err(why) => return Reading::unusable(why),
+            }
+        };
+        let calls = process.records.len();
+        let fault =
+            fault.map(|why| format!("damaged RCCL log: {why}; {calls} of its calls were read"));
+        Reading::of(process, fault)
+    }
+
+    fn unreadable(&self, file: &File, has_namesake: bool) -> Option<Process> {
+        has_namesake.then(|| Process { ending: Ending::Cut, ..Process::new(file) })
+    }
+
+    fn assemble(&self, files: Vec<(File, Process)>) -> Vec<Job> {
+        let processes = files.into_iter().map(|(_, process)| process).collect();
+        vec![calls::job(processes, Source::RcclLog)]
+    }
+}
 
 /// The calls, in the order of their codes.
 const NAMES: [&str; 32] = [

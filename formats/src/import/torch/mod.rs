@@ -13,24 +13,64 @@ mod identity;
 mod runs;
 mod status;
 
-pub use dump::{Dump, Encoding, Shared, read};
-
 use collscope_model::Job;
 use collscope_model::job::JobBuilder;
 
-/// Whether the first bytes of a pickle or of JSON hold a key that only a dump has.
-pub fn has_dump_keys(head: &[u8], encoding: Encoding) -> bool {
-    ["pg_config", "pg_status", "profiling_name", "collective_seq_id"].iter().any(|key| {
-        let key = if encoding == Encoding::Json { format!("\"{key}\"") } else { key.to_string() };
-        memchr::memmem::find(head, key.as_bytes()).is_some()
-    })
+use super::files::File;
+use super::importer::{Importer, Input, Reading};
+use super::plain::pickle::is_pickle;
+use dump::{Dump, Encoding, Shared};
+
+#[derive(Default)]
+pub struct Dumps {
+    shared: Shared,
 }
 
-/// The newest run among the dumps.
-pub fn job(mut dumps: Vec<Dump>) -> Job {
-    let mut job = JobBuilder::default();
-    identity::assign_ranks(&mut dumps, &mut job);
-    let dumps = runs::newest(dumps, &mut job);
-    assemble::add(dumps, &mut job);
-    job.finish()
+impl Importer for Dumps {
+    type Held = Dump;
+
+    const LOOKS_FOR: &'static [&'static str] =
+        &["PyTorch Flight Recorder dumps, pickle or JSON (set TORCH_FR_DUMP_TEMP_FILE)"];
+
+    fn detect(&self, head: &[u8]) -> bool {
+        let quote = match head.trim_ascii_start() {
+            _ if is_pickle(head) => "",
+            [b'{' | b'[', ..] => "\"",
+            _ => return false,
+        };
+        // Keys that only a dump has.
+        ["pg_config", "pg_status", "profiling_name", "collective_seq_id"].iter().any(|key| {
+            memchr::memmem::find(head, format!("{quote}{key}{quote}").as_bytes()).is_some()
+        })
+    }
+
+    fn read(&self, input: Input<'_>) -> Reading<Dump> {
+        let file = input.file;
+        let (bytes, untrusted) = match input.whole() {
+            Ok(whole) => whole,
+            Err(why) => return Reading::unusable(why),
+        };
+        let encoding = if is_pickle(bytes) { Encoding::Pickle } else { Encoding::Json };
+        let mut dump = dump::read(bytes, encoding, file, &self.shared);
+        if let Some(why) = untrusted {
+            dump.discard(why);
+        }
+        let fault = dump.fault.as_ref().map(|fault| {
+            format!("damaged PyTorch dump: {fault}; {} of its ops were read", dump.ops.len())
+        });
+        Reading::of(dump, fault)
+    }
+
+    fn unreadable(&self, file: &File, has_namesake: bool) -> Option<Dump> {
+        has_namesake.then(|| Dump::unreadable(file))
+    }
+
+    fn assemble(&self, files: Vec<(File, Dump)>) -> Vec<Job> {
+        let mut dumps: Vec<Dump> = files.into_iter().map(|(_, dump)| dump).collect();
+        let mut job = JobBuilder::default();
+        identity::assign_ranks(&mut dumps, &mut job);
+        let dumps = runs::newest(dumps, &mut job);
+        assemble::add(dumps, &mut job);
+        vec![job.finish()]
+    }
 }
