@@ -1,8 +1,17 @@
-//! Pure functions of a `Job`: the verdict and the statistics.
+//! Pure functions of a `Job`: which ops match, the verdict and the statistics.
 //!
 //! This crate is internal and may change in any release. Depend on `collscope` instead.
 
 #![forbid(unsafe_code)]
 
 pub mod diagnosis;
+pub mod matching;
 pub mod stats;
+
+/// Sorted, and each once.
+fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut items: Vec<T> = items.into_iter().collect();
+    items.sort_unstable();
+    items.dedup();
+    items
+}

@@ -177,6 +177,16 @@ impl OpState {
     pub fn is_complete(self) -> bool {
         matches!(self, Self::Ended(WorkResult::Success) | Self::Late | Self::Refused)
     }
+
+    /// Whether nobody said if the op finished.
+    pub fn is_unreported(self) -> bool {
+        matches!(self, Self::Unknown | Self::Ended(WorkResult::Unknown))
+    }
+
+    /// Whether the op timed out or ended with an error.
+    pub fn has_failed(self) -> bool {
+        matches!(self, Self::Ended(_)) && !self.is_complete() && !self.is_unreported()
+    }
 }
 
 /// Whether the program waits for an unfinished op.
