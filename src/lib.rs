@@ -33,9 +33,9 @@ pub use collscope_algos::{
 };
 pub use collscope_config::{Config, ConfigError, Policy, RankSet, RecordMode};
 pub use collscope_profiler::{
-    ActiveOp, CommInfo, Communicator, CommunicatorBuilder, DType, Failure, Group, Hooks, Label, Op,
-    OpInfo, OpKind, OpStats, ParseError, Phase, PhaseScope, PhaseTime, Profiler, ProfilerBuilder,
-    ReduceOp, Reporter, Sample, Snapshot, Timer, Timing, WorkResult,
+    ActiveOp, CallSite, CommInfo, Communicator, CommunicatorBuilder, DType, Failure, Group, Hooks,
+    Label, Op, OpInfo, OpKind, OpStats, ParseError, Phase, PhaseScope, PhaseTime, Profiler,
+    ProfilerBuilder, ReduceOp, Reporter, Sample, Snapshot, Timer, Timing, WorkResult,
 };
 pub use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 

@@ -24,8 +24,12 @@ pub struct Sample {
     pub library: Arc<str>,
     /// The communicator's id.
     pub comm_id: u64,
+    /// The communicator's name, if it has one.
+    pub comm_name: Option<Arc<str>>,
     /// This rank's place in the communicator.
     pub rank: u32,
+    /// This rank's number in the whole job, if the library or the launcher gave it.
+    pub global_rank: Option<u32>,
     /// The communicator's device.
     pub device: Option<u32>,
     /// What the op did.
@@ -34,6 +38,8 @@ pub struct Sample {
     pub algo: Option<Arc<str>>,
     /// The library's tag for the op.
     pub tag: Option<Arc<str>>,
+    /// Where it was called, as `file:line`; for an address, as `file+0xoffset`.
+    pub call_site: Option<Arc<str>>,
     /// The type of its elements.
     pub dtype: DType,
     /// Its element count: see [`OpKind`].
@@ -77,11 +83,14 @@ impl Sample {
         Self {
             library,
             comm_id: 0,
+            comm_name: None,
             rank: 0,
+            global_rank: None,
             device: None,
             kind,
             algo: None,
             tag: None,
+            call_site: None,
             dtype: DType::U8,
             count: 0,
             peer: None,

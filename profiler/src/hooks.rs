@@ -1,6 +1,7 @@
 //! Callbacks on the op's own thread.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -39,23 +40,35 @@ pub trait Hooks: Send + Sync + 'static {
     fn op_end(&self, op: &OpInfo<'_>, result: WorkResult) {}
 }
 
+/// A list that only grows, so that ops read it without a lock.
 #[derive(Default)]
-pub(crate) struct HookList(Vec<(Box<dyn Hooks>, AtomicBool)>);
+pub(crate) struct HookList(OnceLock<Box<Entry>>);
+
+struct Entry {
+    hooks: Box<dyn Hooks>,
+    broken: AtomicBool,
+    rest: HookList,
+}
 
 impl HookList {
-    pub fn push(&mut self, hooks: Box<dyn Hooks>) {
-        self.0.push((hooks, AtomicBool::new(false)));
+    pub fn push(&self, hooks: Box<dyn Hooks>) {
+        let mut new = Some(Entry { hooks, broken: AtomicBool::new(false), rest: Self::default() });
+        let mut list = self;
+        while new.is_some() {
+            list = &list.0.get_or_init(|| Box::new(new.take().expect("checked above"))).rest;
+        }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.get().is_none()
     }
 
     pub fn call(&self, hook: &dyn Fn(&dyn Hooks)) {
-        for (hooks, broken) in self.0.iter().filter(|(_, broken)| !broken.load(Relaxed)) {
-            if catch_unwind(AssertUnwindSafe(|| hook(&**hooks))).is_err()
-                && !broken.swap(true, Relaxed)
+        let entries = std::iter::successors(self.0.get(), |entry| entry.rest.0.get());
+        for entry in entries.filter(|entry| !entry.broken.load(Relaxed)) {
+            if catch_unwind(AssertUnwindSafe(|| hook(&*entry.hooks))).is_err()
+                && !entry.broken.swap(true, Relaxed)
             {
                 warning!("a hook panicked; its hooks are now off");
             }

@@ -6,9 +6,11 @@ use std::panic::Location;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicUsize};
 
+use collscope_record::layout::parse_site;
+
 use crate::spin::SpinLock;
 
-const MAX_BYTES: usize = 255;
+pub(crate) const MAX_BYTES: usize = 255;
 const SITES: usize = 4096;
 const MAX_LABELS: usize = u16::MAX as usize - SITES;
 const PROBES: usize = 16;
@@ -16,7 +18,8 @@ const PROBES: usize = 16;
 pub(crate) struct Names {
     /// Name `n` is at `n - 1`: its text, and its line if it is a call site.
     list: Vec<(&'static str, u32)>,
-    labels: BTreeMap<&'static str, u16>,
+    /// All but Rust's own call sites.
+    labels: BTreeMap<(&'static str, u32), u16>,
 }
 
 pub(crate) static NAMES: SpinLock<Names> =
@@ -39,6 +42,28 @@ impl Names {
     }
 }
 
+/// The number of a name, or 0 if it is empty or there are too many.
+pub(crate) fn intern(text: &str, line: u32) -> u16 {
+    let mut names = NAMES.lock();
+    let known: &BTreeMap<(&str, u32), u16> = &names.labels;
+    if let Some(&number) = known.get(&(text, line)) {
+        return number;
+    }
+    if text.is_empty() || names.labels.len() == MAX_LABELS {
+        return 0;
+    }
+    let text = &*Box::leak(Box::<str>::from(text));
+    let number = names.add(text, line);
+    names.labels.insert((text, line), number);
+    names.reserve();
+    number
+}
+
+/// As much of a path's end as a name may hold.
+pub(crate) fn tail(file: &str) -> &str {
+    &file[file.ceil_char_boundary(file.len().saturating_sub(MAX_BYTES))..]
+}
+
 /// The name of an algorithm, or a tag. Make each once, ahead of the ops that carry it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Label(pub(crate) u16);
@@ -48,19 +73,7 @@ impl Label {
     ///
     /// Text beyond 255 bytes is cut. After about 60,000 different labels, further ones are empty.
     pub fn new(text: &str) -> Self {
-        let text = &text[..text.floor_char_boundary(MAX_BYTES)];
-        let mut names = NAMES.lock();
-        if let Some(&number) = names.labels.get(text) {
-            return Self(number);
-        }
-        if text.is_empty() || names.labels.len() == MAX_LABELS {
-            return Self(0);
-        }
-        let text = &*Box::leak(Box::<str>::from(text));
-        let number = names.add(text, 0);
-        names.labels.insert(text, number);
-        names.reserve();
-        Self(number)
+        Self(intern(&text[..text.floor_char_boundary(MAX_BYTES)], 0))
     }
 
     /// Its text.
@@ -100,9 +113,7 @@ fn find_site(location: &'static Location<'static>, address: usize, home: usize) 
         if site.address.load(Acquire) == 0 {
             let mut names = NAMES.lock();
             if site.address.load(Relaxed) == 0 {
-                let file = location.file();
-                let tail = &file[file.ceil_char_boundary(file.len().saturating_sub(MAX_BYTES))..];
-                site.number.store(names.add(tail, location.line()), Relaxed);
+                site.number.store(names.add(tail(location.file()), location.line()), Relaxed);
                 site.address.store(address, Release);
             }
         }
@@ -116,5 +127,5 @@ fn find_site(location: &'static Location<'static>, address: usize, home: usize) 
 /// A call site as `file:line`, or a label.
 pub(crate) fn describe(number: u16) -> Option<String> {
     let (text, line) = NAMES.lock().get(number)?;
-    Some(if line == 0 { text.to_owned() } else { format!("{text}:{line}") })
+    Some(parse_site(text, line).0.place())
 }

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal and may change in any release. Depend on `collscope` instead.
 
+mod call_site;
 mod clock;
 mod comm;
 mod failure;
@@ -25,6 +26,7 @@ mod store;
 mod threads;
 mod watchdog;
 
+pub use call_site::CallSite;
 pub use collscope_config::{Config, ConfigError};
 pub use collscope_model::{
     DType, OpKind, ParseError, Phase, PhaseTime, ReduceOp, Sample, Timer, WorkResult,
@@ -34,7 +36,7 @@ pub use comm::{CommInfo, Communicator, CommunicatorBuilder};
 pub use failure::Failure;
 pub use hooks::{Hooks, OpInfo};
 pub use label::Label;
-pub use op::{ActiveOp, Group, Op, PhaseScope, Timing};
+pub use op::{ActiveOp, Group, Moment, Op, PhaseScope, Timing, Waiting};
 pub use profiler::{Profiler, ProfilerBuilder};
 pub use reporter::Reporter;
 pub use snapshot::{OpStats, Snapshot};

@@ -95,6 +95,22 @@ impl Profiler {
         CommunicatorBuilder::new(self.clone(), info)
     }
 
+    /// Adds a reporter to a running profiler, such as the one that libraries share. It gets the
+    /// samples of every library that end from now on, and cannot be removed.
+    pub fn add_reporter(&self, reporter: impl Reporter) {
+        if let Some(shared) = self.shared() {
+            shared.reporters.add(Box::new(reporter));
+        }
+    }
+
+    /// Adds hooks to a running profiler. They run for the traced ops of every library, after those
+    /// added earlier, and cannot be removed.
+    pub fn add_hooks(&self, hooks: impl Hooks) {
+        if let Some(recorder) = self.recorder() {
+            recorder.hooks.push(Box::new(hooks));
+        }
+    }
+
     /// Starts a batch of ops.
     pub fn group(&self) -> Group {
         Group::start(self)
@@ -168,7 +184,7 @@ impl ProfilerBuilder {
     }
 
     /// Adds hooks.
-    pub fn hooks(mut self, hooks: impl Hooks) -> Self {
+    pub fn hooks(self, hooks: impl Hooks) -> Self {
         self.hooks.push(Box::new(hooks));
         self
     }

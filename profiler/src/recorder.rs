@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU32};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use collscope_config::{Launcher, RecordMode};
 use collscope_record::layout::{
@@ -36,6 +36,8 @@ pub(crate) struct Recorder {
     pub call_log: Option<CallLog>,
     pub hooks: HookList,
     pub watchdog: ThreadGroup,
+    /// When the watchdog last saw a new op under MPI's rules, in ticks.
+    pub mpi_activity: AtomicU64,
     pub launcher: Option<Launcher>,
     pub host: String,
     /// Where snapshots go, when the record itself is not in a file.
@@ -111,6 +113,7 @@ impl Recorder {
             call_log: None,
             hooks,
             watchdog: ThreadGroup::default(),
+            mpi_activity: AtomicU64::new(0),
             launcher: Launcher::detect(),
             host,
             snapshot_path: usable.clone().filter(|_| !store.is_mapped()),

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use collscope_record::reader::SampleReader;
+use parking_lot::Mutex;
 
 use crate::Sample;
 use crate::recorder::Recorder;
@@ -46,34 +47,35 @@ struct Progress {
 
 pub(crate) struct Reporters {
     recorder: Arc<Recorder>,
-    progress: Vec<Arc<Progress>>,
+    progress: Mutex<Vec<Arc<Progress>>>,
     threads: ThreadGroup,
 }
 
 impl Reporters {
     pub fn start(recorder: Arc<Recorder>, reporters: Vec<Box<dyn Reporter>>) -> Self {
-        let (threads, mut progress) = (ThreadGroup::default(), Vec::new());
-        for reporter in reporters {
-            let own = Arc::<Progress>::default();
-            let feed = Feed {
-                reporter,
-                recorder: recorder.clone(),
-                progress: own.clone(),
-                panicked: false,
-            };
-            if threads.spawn("report", move || feed.run()) {
-                progress.push(own);
-            }
+        let all = Self { recorder, progress: Mutex::default(), threads: ThreadGroup::default() };
+        reporters.into_iter().for_each(|reporter| all.add(reporter));
+        all
+    }
+
+    /// The reporter gets the samples that end from now on.
+    pub fn add(&self, reporter: Box<dyn Reporter>) {
+        let next = self.recorder.samples.range().end.into();
+        let progress = Arc::new(Progress { next, ..Progress::default() });
+        let recorder = self.recorder.clone();
+        let feed = Feed { reporter, recorder, progress: progress.clone(), panicked: false };
+        if self.threads.spawn("report", move || feed.run()) {
+            self.progress.lock().push(progress);
         }
-        Self { recorder, progress, threads }
     }
 
     pub fn flush(&self) {
+        let progress = self.progress.lock().clone();
         let asked: Vec<u64> =
-            self.progress.iter().map(|own| own.flushes_asked.fetch_add(1, AcqRel)).collect();
+            progress.iter().map(|own| own.flushes_asked.fetch_add(1, AcqRel)).collect();
         self.threads.wake();
         let deadline = Instant::now() + PATIENCE;
-        for (own, asked) in self.progress.iter().zip(asked) {
+        for (own, asked) in progress.iter().zip(asked) {
             let is_done =
                 || own.flushes_done.load(Acquire) > asked || own.next.load(Relaxed) == STOPPED;
             while !is_done() && Instant::now() < deadline {
@@ -84,7 +86,7 @@ impl Reporters {
 
     pub fn close(&self) {
         self.flush();
-        for own in &self.progress {
+        for own in self.progress.lock().iter() {
             let missed =
                 self.recorder.samples.range().end.saturating_sub(own.next.swap(STOPPED, AcqRel));
             self.recorder.store.header().unreported.fetch_add(missed, Relaxed);

@@ -10,7 +10,7 @@ use collscope_record::layout::{HEADER_WORDS, Section, Wire};
 use collscope_sampling::library_key;
 use parking_lot::Mutex;
 
-use crate::comm::CommState;
+use crate::comm::{CommState, STILL_AT_END};
 use crate::files::{self, Files, WarnOnce};
 use crate::hooks::HookList;
 use crate::recorder::Recorder;
@@ -30,7 +30,7 @@ pub(crate) struct Shared {
     pub files: Files,
     pub watches: Mutex<Vec<Watch>>,
     pub incidents: ThreadGroup,
-    reporters: Reporters,
+    pub reporters: Reporters,
     keeper: ThreadGroup,
     /// What later communicators start with. Locked while one is added.
     defaults: Mutex<Defaults>,
@@ -184,6 +184,7 @@ impl Shared {
         settle_gpu();
         // The heartbeat goes on while a failure is dumped, so that this rank does not look dead.
         let _ = catch(|| watchdog::patrol(self));
+        self.comms().iter().for_each(|state| state.check_counter(STILL_AT_END));
         self.incidents.join(EXIT_PATIENCE);
         self.reporters.close();
         if self.closing.swap(true, AcqRel) {

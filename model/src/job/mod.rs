@@ -14,9 +14,11 @@ use rustc_hash::FxHashMap;
 
 pub use event::{Event, EventKind};
 pub use observation::{Observation, ObservationKind};
-pub use op::{Call, Frame, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Time, Wait};
+pub use op::{
+    Call, CodeAddress, Frame, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Time, Wait,
+};
 pub use rank::{Damage, History, Liveness, Member, Progress, Rank, Source};
-pub use row::{Latency, Row};
+pub use row::{Latency, Row, SiteRow};
 
 /// The most ranks that a job or a communicator may have. Readers refuse larger numbers.
 pub const MAX_RANKS: u32 = 1 << 20;

@@ -37,6 +37,35 @@ pub struct Frame {
     pub line: u32,
 }
 
+impl Frame {
+    /// `file:line`, or the file alone if the line is not known.
+    pub fn place(&self) -> String {
+        match self.line {
+            0 => self.file.to_string(),
+            line => format!("{}:{line}", self.file),
+        }
+    }
+}
+
+/// A return address in a program or shared library.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CodeAddress {
+    /// The file's path on the rank's host.
+    pub module: Arc<str>,
+    /// The file's GNU build id in hex; empty if it has none.
+    pub build_id: Arc<str>,
+    /// The address, as it is in the file.
+    pub offset: u64,
+}
+
+impl CodeAddress {
+    /// What can be said of it without the file.
+    pub fn frame(&self) -> Frame {
+        let name = self.module.rsplit('/').next().unwrap_or_default();
+        Frame { function: None, file: format!("{name}+{:#x}", self.offset).into(), line: 0 }
+    }
+}
+
 /// The elements that an all-to-all sends to and receives from each rank of its communicator.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PeerCounts {
@@ -105,6 +134,8 @@ pub struct Call {
     pub tag: Option<Arc<str>>,
     /// Where it was called, innermost first.
     pub stack: Option<Arc<[Frame]>>,
+    /// The address that `stack` stands for, where the source kept only that.
+    pub return_address: Option<Arc<CodeAddress>>,
     /// The stream that it runs on.
     pub stream: Option<u64>,
     /// The thread that issued it.
@@ -135,6 +166,7 @@ impl Call {
             algo: None,
             tag: None,
             stack: None,
+            return_address: None,
             stream: None,
             thread: None,
             timeout_ms: None,

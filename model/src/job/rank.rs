@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{CommId, Event, OpRecord, Row, Time};
+use super::{CommId, Event, OpRecord, Row, SiteRow, Time};
 use crate::Sample;
 
 /// The kind of file that a record came from.
@@ -105,6 +105,8 @@ pub struct Member {
     pub stratified: bool,
     /// Exact counts and sampled times since the communicator began. Empty for imported records.
     pub rows: Vec<Row>,
+    /// The same ops by call site, for those that have one. Empty for imported records.
+    pub sites: Vec<SiteRow>,
     /// The most recent samples, oldest first.
     pub samples: Vec<Sample>,
 }
@@ -127,6 +129,7 @@ impl Member {
             sampling_weight: 0,
             stratified: false,
             rows: Vec::new(),
+            sites: Vec::new(),
             samples: Vec::new(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::Call;
 use crate::{OpKind, SizeClass};
 
 /// The running times of the ops that the sampling rule chose and that completed.
@@ -47,4 +48,17 @@ pub struct Row {
     pub dropped: u64,
     /// What the stored samples measured.
     pub latency: Latency,
+}
+
+/// The totals of one call site since a communicator began.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SiteRow {
+    /// The kind, the algorithm and the call site. It has no other argument.
+    pub call: Arc<Call>,
+    /// Exactly how many ops began there.
+    pub ops: u64,
+    /// How many of them were timed.
+    pub timed: u64,
+    /// Their running times, summed.
+    pub running_ns: u64,
 }

@@ -5,8 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use collscope_model::SizeClass;
-use collscope_record::layout::{Cursor, OpArgs, OpSlot, RowBlock, Wire, row_index};
+use collscope_record::layout::{Cursor, OpArgs, OpSlot, RowBlock, Wire, optional};
 use collscope_sampling::Memo;
 
 use super::CommState;
@@ -14,8 +13,8 @@ use crate::label::site_number;
 use crate::op::{Flags, Live, Site};
 use crate::spin::Guard;
 use crate::store::call_log::Place;
-use crate::store::totals;
-use crate::{ActiveOp, Group, Hooks, Op, OpInfo, OpKind};
+use crate::store::totals::{self, Counted};
+use crate::{ActiveOp, DType, Group, Hooks, Op, OpInfo, OpKind};
 
 /// What only the thread that is beginning an op may touch.
 #[derive(Default)]
@@ -53,39 +52,53 @@ impl CommState {
         let site = match op.site {
             Site::Caller => site_number(caller),
             Site::At(location) => site_number(location),
+            Site::Interned(number) => number,
             Site::Nowhere => 0,
         };
         if site.max(op.algo).max(op.tag) > begins.names {
             begins.names = self.recorder.need_name(site.max(op.algo).max(op.tag));
         }
-        let bytes = op.kind.bytes(op.count, op.dtype, view.size());
-        let first = &view.rows[row_index(op.kind, SizeClass::of(bytes))];
-        let row = totals::row_of(|| self.store(), first, op.algo);
-        row.ops.add(1);
-        row.bytes.add(bytes);
+        let taken = begins.cursor.next(view.slots);
+        // A receive without a slot has nowhere to keep what a later count would need.
+        let counted = (!op.uncounted || (taken.is_none() && op.kind == OpKind::Recv)).then(|| {
+            let bytes = op.kind.bytes(op.count, op.dtype, view.size());
+            totals::count(|| self.store(), view, op.kind, bytes, [op.algo, site])
+        });
 
         let position = &view.header.position;
+        let in_order = op.flags & (OpArgs::UNMATCHED | OpArgs::PERSISTENT) == 0;
         // A peer outside the communicator has no count; such a call is recorded as number 0.
         let issued = match op.kind.is_p2p() {
+            _ if !in_order => None,
             true => op.peer.and_then(|peer| {
                 view.p2p.get(2 * peer as usize + usize::from(op.kind == OpKind::Recv))
             }),
             false => Some(&position.collectives),
         };
-        let seq = issued.map_or(0, Wire::get);
+        let start = op.op_count.filter(|_| op.flags & OpArgs::PERSISTENT != 0);
+        let seq = issued.map_or(start.unwrap_or(0), Wire::get);
         let op_count = op.op_count.unwrap_or(seq);
         let supplied =
             op.sample_count.or_else(|| self.counter.as_ref().map(|counter| counter.load(Relaxed)));
-        let (sample_count, chosen) =
-            self.decide(&mut begins, op.kind, supplied.unwrap_or(op_count), group);
+        if let (Some(count), Some((_, 1))) = (supplied, taken) {
+            self.first_supplied.get_or_init(|| count);
+        }
+        let (sample_count, chosen) = match counted {
+            None => (0, false),
+            Some(_) if in_order => {
+                self.decide(&mut begins, op.kind, supplied.unwrap_or(op_count), group)
+            }
+            Some(counted) => {
+                let count = supplied.or(op.op_count).unwrap_or(counted.row.ops.get() - 1);
+                (count, self.samplers[0].should_trace(count))
+            }
+        };
 
-        let taken = begins.cursor.next(view.slots);
         let args = OpArgs {
-            what: OpArgs::what(op.kind, op.dtype, op.reduction, op.peer)
-                | op.stream.map_or(0, |_| OpArgs::HAS_STREAM),
+            what: OpArgs::what(op.kind, op.dtype, op.reduction, op.peer) | op.flags,
             labels: OpArgs::labels(op.algo, op.tag, site),
             count: op.count,
-            stream: op.stream.unwrap_or(0),
+            stream: op.stream,
             timeout_ms: if op.timeout_ms == 0 { self.timeout_ms } else { op.timeout_ms },
             seq,
             op_count,
@@ -107,7 +120,8 @@ impl CommState {
             std::hint::cold_path();
             self.spare.fill(0, args.pack());
             issued.inspect(|issued| issued.publish(seq + 1));
-            let (state, logged) = self.begin_without_slot(op.sizes, row, chosen);
+            let (state, logged) =
+                self.begin_without_slot(op.sizes, counted.filter(|_| chosen).map(|c| c.row));
             return ActiveOp(Some(Live { state, logged, ..live }));
         };
         slot.fill(ticket, args.pack());
@@ -120,8 +134,9 @@ impl CommState {
         }
 
         std::hint::cold_path();
-        if chosen || op.force || extras & extra::FORCED != 0 {
-            live.flags = self.begin_trace(slot, row, chosen, [sample_count, bytes], op.sizes);
+        if let Some(counted) = counted.filter(|_| chosen || op.force || extras & extra::FORCED != 0)
+        {
+            live.flags = self.begin_trace(slot, counted, chosen, sample_count, op.sizes);
         }
         if extras & extra::LOGGED != 0 {
             live.logged = self.log_op(slot, op.sizes);
@@ -131,6 +146,50 @@ impl CommState {
             live.hook(|hooks, op| hooks.op_begin(op));
         }
         ActiveOp(Some(live))
+    }
+
+    /// Gives a receive under MPI's rules what its message had, and only now counts and samples it.
+    pub fn count_receive(&self, live: &mut Live, peer: Option<u32>, tag: u32, bytes: Option<u64>) {
+        let Some(slot) = live.slot else { return };
+        let mut args = OpArgs::unpack(slot.held_args());
+        let size = args.dtype().unwrap_or(DType::U8).size() as u64;
+        args.count = bytes.map_or(args.count, |bytes| bytes.div_ceil(size));
+        args.stream = args.stream >> 32 << 32 | u64::from(tag);
+        let [algo, _, site] = args.label_numbers();
+
+        let mut begins = self.begins.lock();
+        let wildcard = peer.filter(|_| args.has(OpArgs::UNMATCHED));
+        let issued = wildcard.and_then(|peer| self.view.p2p.get(2 * peer as usize + 1));
+        if let Some(issued) = issued {
+            let kept = args.what & u64::from(u32::MAX) & !OpArgs::UNMATCHED;
+            args.what = kept | optional::pack(peer) << 32;
+            (args.seq, args.op_count) = (issued.get(), issued.get());
+        }
+        slot.set_args(args.pack());
+        issued.inspect(|issued| issued.publish(args.seq + 1));
+        let bytes = args.count.saturating_mul(size);
+        let counted = totals::count(|| self.store(), &self.view, OpKind::Recv, bytes, [algo, site]);
+        let count = if args.has(OpArgs::UNMATCHED) { counted.row.ops.get() - 1 } else { args.seq };
+        let (count, chosen) = self.decide(&mut begins, OpKind::Recv, count, None);
+        if chosen || self.is_forced() {
+            live.flags = self.begin_trace(slot, counted, chosen, count, None);
+        }
+        drop(begins);
+        if live.flags.has(Flags::TRACED) {
+            live.hook(|hooks, op| hooks.op_begin(op));
+        }
+    }
+
+    /// Takes a cancelled transfer out of its pair's order. Its number is free again unless a later
+    /// transfer has taken the next.
+    pub fn unnumber(&self, slot: &OpSlot) {
+        let args = OpArgs::unpack(slot.held_args());
+        let _begins = self.begins.lock();
+        let index =
+            args.peer().map(|peer| 2 * peer as usize + usize::from(args.kind() == OpKind::Recv));
+        let issued = index.and_then(|index| self.view.p2p.get(index));
+        issued.filter(|issued| issued.get() == args.seq + 1).inspect(|issued| issued.set(args.seq));
+        slot.set_args(OpArgs { what: args.what | OpArgs::UNMATCHED, ..args }.pack());
     }
 
     /// The count that decides whether an op is traced, and the decision.
@@ -159,18 +218,18 @@ impl CommState {
     fn begin_trace(
         &self,
         slot: &OpSlot,
-        row: &RowBlock,
+        counted: Counted<'_>,
         chosen: bool,
-        [sample_count, bytes]: [u64; 2],
+        sample_count: u64,
         sizes: Sizes<'_>,
     ) -> Flags {
         if !self.reports.load(Relaxed) {
             return Flags::NONE;
         }
-        if chosen { &row.samples } else { &row.forced }.add(1);
+        if chosen { &counted.row.samples } else { &counted.row.forced }.add(1);
         let sum =
             |counts: &[usize]| counts.iter().fold(0, |sum: u64, &n| sum.saturating_add(n as u64));
-        self.trace_of(slot).begin(row, sample_count, bytes, sizes.map_or(0, |(_, recv)| sum(recv)));
+        self.trace_of(slot).begin(counted, sample_count, sizes.map_or(0, |(_, recv)| sum(recv)));
         if chosen { Flags::TRACED } else { Flags::TRACED.and(Flags::FORCED) }
     }
 
@@ -188,11 +247,10 @@ impl CommState {
     fn begin_without_slot(
         &self,
         sizes: Sizes<'_>,
-        row: &RowBlock,
-        chosen: bool,
+        chosen: Option<&RowBlock>,
     ) -> (NonNull<Self>, Option<Place>) {
         self.view.header.position.unrecorded.add(1);
-        if chosen && self.reports.load(Relaxed) {
+        if let Some(row) = chosen.filter(|_| self.reports.load(Relaxed)) {
             row.samples.add(1);
             row.dropped.fetch_add(1, Relaxed);
         }

@@ -16,6 +16,7 @@ pub struct CommInfo {
     pub(crate) members: Vec<u32>,
     /// The parent's serial, the colour and the key.
     pub(crate) split: Option<(u32, i64, i64)>,
+    pub(crate) mpi_rules: bool,
 }
 
 impl CommInfo {
@@ -33,6 +34,7 @@ impl CommInfo {
             global_rank: None,
             members,
             split: None,
+            mpi_rules: false,
         }
     }
 
@@ -55,6 +57,12 @@ impl CommInfo {
     /// The global rank of each of its ranks, so that one that leaves no record can be named.
     pub fn members(self, global_ranks: &[u32]) -> Self {
         Self { members: global_ranks.to_vec(), ..self }
+    }
+
+    /// MPI's rules hold on it.
+    #[doc(hidden)]
+    pub fn mpi_rules(self) -> Self {
+        Self { mpi_rules: true, ..self }
     }
 
     /// The split that made it.

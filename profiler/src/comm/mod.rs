@@ -18,7 +18,7 @@ use collscope_record::layout::{Wire, optional};
 
 pub use builder::CommunicatorBuilder;
 pub use info::CommInfo;
-pub(crate) use state::CommState;
+pub(crate) use state::{CommState, STILL_AT_END, STILL_WHILE_RUNNING};
 pub(crate) use trouble::Incident;
 
 use crate::{ActiveOp, Failure, Group, Op, Profiler};

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use collscope_model::job::MAX_RANKS;
@@ -18,6 +18,7 @@ use super::begin::{BeginState, extra};
 use super::builder::Options;
 use super::trouble::Trouble;
 use crate::clock::Clock;
+use crate::files::WarnOnce;
 use crate::op::Traces;
 use crate::process::{ForkGeneration, thread_id};
 use crate::recorder::Recorder;
@@ -30,6 +31,10 @@ use crate::store::{Store, disk};
 /// have dozens more that are hardly used, and their pages would be wasted.
 const PREFAULTED_COMMS: u32 = 8;
 const PREFAULTED_SLOTS: usize = 4096;
+/// How many ops a supplied counter may stand still for. It may count steps, and a step has many.
+pub(crate) const STILL_WHILE_RUNNING: u64 = 1000;
+/// The same once no op can follow.
+pub(crate) const STILL_AT_END: u64 = 100;
 
 pub(crate) struct CommState {
     pub generation: ForkGeneration,
@@ -47,6 +52,9 @@ pub(crate) struct CommState {
     /// For collectives, and for sends and receives.
     pub samplers: [Sampler; 2],
     pub counter: Option<Arc<AtomicU64>>,
+    /// The count that the library supplied for its first op.
+    pub first_supplied: OnceLock<u64>,
+    stuck_counter: WarnOnce,
     pub timeout_ms: u64,
     /// The step plus one.
     pub step: AtomicU64,
@@ -103,6 +111,8 @@ impl CommState {
             own: Weak::new(),
             samplers: [sampler(), sampler()],
             counter: options.counter,
+            first_supplied: OnceLock::new(),
+            stuck_counter: WarnOnce::default(),
             timeout_ms: crate::op::timeout_ms(timeout),
             step: AtomicU64::new(0),
             reports: AtomicBool::new(false),
@@ -141,7 +151,8 @@ impl CommState {
         header.library.set(&info.library);
         header.name.set(info.name.as_deref().unwrap_or_default());
         let stratified = self.samplers[0].mode() == SamplingMode::Stratified;
-        let flags = u64::from(stratified) * comm_flags::STRATIFIED;
+        let flags = (u64::from(stratified) * comm_flags::STRATIFIED)
+            | (u64::from(info.mpi_rules) * comm_flags::MPI_RULES);
         header.flags.set(flags | (u64::from(!members.is_empty()) * comm_flags::HAS_MEMBERS));
         self.view
             .members
@@ -166,6 +177,27 @@ impl CommState {
         } else {
             0
         });
+    }
+
+    /// Warns, once, if the count that the library supplies has stood still for this many ops.
+    pub fn check_counter(&self, ops: u64) {
+        let (Some(&first), position) = (self.first_supplied.get(), &self.view.header.position)
+        else {
+            return;
+        };
+        let (begun, count) = match &self.counter {
+            Some(counter) => (position.head.observe(), counter.load(Relaxed)),
+            None => (position.collectives.observe(), position.collective_count.get()),
+        };
+        if begun >= ops && count == first {
+            let which = if self.samplers[0].should_trace(count) { "every" } else { "no" };
+            self.stuck_counter.warn(format_args!(
+                "the sample counter of {} communicator {:#x} has stayed at {count} for {begun} \
+                 ops, so {which} op is traced whatever the weight; advance it as ops are issued",
+                printable(&self.info.library),
+                self.info.id
+            ));
+        }
     }
 
     /// The store for its histograms.
@@ -220,6 +252,7 @@ impl CommState {
     /// Its last handle is gone.
     pub fn close(&self) {
         self.trouble.forget_callbacks();
+        self.check_counter(STILL_AT_END);
         self.publish_weight();
         self.log(Entry::CommDestroy, &[]);
         self.view.header.closed.publish(self.recorder.clock.ticks());

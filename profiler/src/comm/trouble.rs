@@ -186,7 +186,8 @@ impl CommState {
         let message = match (result, op, what.as_deref()) {
             (WorkResult::Timeout, Some(op), Some(what)) => {
                 let (args, clock) = (OpArgs::unpack(op.args), &self.recorder.clock);
-                let waited = clock.scale.ns(clock.ticks().saturating_sub(args.begin));
+                let since = if args.has(OpArgs::NONBLOCKING) { op.started } else { args.begin };
+                let waited = clock.scale.ns(clock.ticks().saturating_sub(since));
                 let limit = args.timeout_ms.saturating_mul(1_000_000);
                 // A library may fail an op at once, for a timeout that came before it.
                 let how = if waited < limit / 2 { "was given up" } else { "timed out" };
@@ -256,6 +257,7 @@ fn short_name(args: &OpArgs) -> String {
     match (args.kind(), args.peer()) {
         (OpKind::Send, Some(peer)) => format!("send #{} to {peer}", args.seq),
         (OpKind::Recv, Some(peer)) => format!("recv #{} from {peer}", args.seq),
+        (OpKind::Recv, None) => "recv from any rank".to_owned(),
         (OpKind::Other, _) => {
             let tag = label::describe(args.label_numbers()[1]);
             format!("{} #{}", printable(tag.as_deref().unwrap_or("op")), args.seq)

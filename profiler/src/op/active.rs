@@ -18,12 +18,12 @@ pub struct ActiveOp(pub(crate) Option<Live>);
 impl ActiveOp {
     /// The op, unless it is not recorded or belongs to the parent of a fork.
     #[inline]
-    fn live(&mut self) -> Option<&mut Live> {
+    pub(super) fn live(&mut self) -> Option<&mut Live> {
         self.0.as_mut().filter(|live| live.state().generation.is_here())
     }
 
     #[inline(always)]
-    fn into_live(self) -> Option<Live> {
+    pub(super) fn into_live(self) -> Option<Live> {
         ManuallyDrop::new(self).live().copied()
     }
 

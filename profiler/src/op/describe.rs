@@ -3,12 +3,15 @@
 use std::panic::Location;
 use std::time::Duration;
 
-use crate::{DType, Label, OpKind, ReduceOp};
+use collscope_record::layout::OpArgs;
+
+use crate::{CallSite, DType, Label, OpKind, ReduceOp};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Site {
     Caller,
     At(&'static Location<'static>),
+    Interned(u16),
     Nowhere,
 }
 
@@ -24,7 +27,12 @@ pub struct Op<'a> {
     pub(crate) algo: u16,
     pub(crate) tag: u16,
     pub(crate) site: Site,
-    pub(crate) stream: Option<u64>,
+    /// Bits of `OpArgs::what`.
+    pub(crate) flags: u64,
+    /// As `OpArgs::stream`.
+    pub(crate) stream: u64,
+    /// It is left out of the counts and the samples, or counted at its end.
+    pub(crate) uncounted: bool,
     pub(crate) op_count: Option<u64>,
     pub(crate) sample_count: Option<u64>,
     /// 0 for the communicator's.
@@ -66,7 +74,9 @@ impl<'a> Op<'a> {
             algo: 0,
             tag: 0,
             site: Site::Caller,
-            stream: None,
+            flags: 0,
+            stream: 0,
+            uncounted: false,
             op_count: None,
             sample_count: None,
             timeout_ms: 0,
@@ -142,6 +152,19 @@ impl<'a> Op<'a> {
         Self { site: Site::At(location), ..self }
     }
 
+    /// Its call site, where the caller is not Rust code.
+    #[inline]
+    pub fn call_site(self, site: CallSite) -> Self {
+        Self { site: Site::Interned(site.0), ..self }
+    }
+
+    /// It is local to this rank: it takes no place among the communicator's collectives or
+    /// transfers, and is compared with no other rank's op. Its [`seq`](crate::ActiveOp::seq) is 0.
+    #[inline]
+    pub fn unmatched(self) -> Self {
+        Self { flags: self.flags | OpArgs::UNMATCHED, ..self }
+    }
+
     /// Records no call site, where it would be the same for every op.
     #[inline]
     pub fn no_call_site(self) -> Self {
@@ -151,7 +174,7 @@ impl<'a> Op<'a> {
     /// The handle of the stream that it runs on.
     #[inline]
     pub fn stream(self, stream: u64) -> Self {
-        Self { stream: Some(stream), ..self }
+        Self { flags: self.flags | OpArgs::HAS_STREAM, stream, ..self }
     }
 
     /// The library's own op count, so that records match its logs. Sampling then uses it too,
@@ -202,10 +225,10 @@ impl OwnedOp {
     pub fn new(op: Op<'_>) -> Self {
         let site =
             if matches!(op.site, Site::Caller) { Site::At(Location::caller()) } else { op.site };
-        let Op { reduction, peer, algo, tag, stream, timeout_ms, force, .. } = op;
+        let Op { reduction, peer, algo, tag, flags, stream, timeout_ms, force, .. } = op;
         let plain = Op::new(op.kind, op.count as usize, op.dtype);
         Self {
-            op: Op { reduction, peer, algo, tag, site, stream, timeout_ms, force, ..plain },
+            op: Op { reduction, peer, algo, tag, site, flags, stream, timeout_ms, force, ..plain },
             sizes: op.sizes.map(|(send, recv)| (send.to_vec(), recv.to_vec())),
         }
     }

@@ -17,19 +17,29 @@ pub(super) struct End<'a> {
     pub timing: Option<&'a Timing>,
     pub observed: bool,
     pub refused: bool,
+    /// How many ops share its running time.
+    pub sharers: u32,
 }
 
 impl End<'_> {
     #[inline]
     pub fn new(result: WorkResult) -> Self {
-        Self { result, code: 0, message: "", timing: None, observed: false, refused: false }
+        Self {
+            result,
+            code: 0,
+            message: "",
+            timing: None,
+            observed: false,
+            refused: false,
+            sharers: 1,
+        }
     }
 }
 
 impl Live {
     /// The slot, if it is all that the op's end has to change.
     #[inline(always)]
-    fn plain_slot(&self) -> Option<&'static OpSlot> {
+    pub(super) fn plain_slot(&self) -> Option<&'static OpSlot> {
         self.slot.filter(|_| !self.flags.has(Flags::TRACED) && self.logged.is_none())
     }
 
@@ -63,7 +73,12 @@ impl Live {
 
     #[inline(never)]
     pub(super) fn end(self, end: &End<'_>) -> WorkResult {
-        self.end_at(self.state().clock.ticks(), end)
+        self.end_at_moment(self.state().clock.ticks(), end)
+    }
+
+    #[inline(never)]
+    pub(super) fn end_at_moment(self, now: u64, end: &End<'_>) -> WorkResult {
+        self.end_at(now, end)
     }
 
     #[inline(always)]
@@ -97,7 +112,8 @@ impl Live {
             ending = ending.and(Ending::OBSERVED);
         }
         if self.flags.has(Flags::TRACED) {
-            self.store_sample(started, running, result, end);
+            let share = if end.sharers > 1 { running / u64::from(end.sharers) } else { running };
+            self.store_sample(started, share, result, end);
             self.hook(|hooks, op| hooks.op_end(op, result));
         }
         if let (Some(place), Some(log)) = (self.logged, &state.recorder.call_log) {
@@ -231,6 +247,9 @@ impl Live {
         };
         if state.store().and_then(|store| totals::add_sample(store, row, &measured)).is_none() {
             row.dropped.fetch_add(1, Relaxed);
+        } else if let Some(site) = trace.site() {
+            site.running.add(measured.running);
+            site.timed.publish(site.timed.get() + 1);
         }
     }
 }

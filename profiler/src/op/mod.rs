@@ -5,6 +5,7 @@ mod describe;
 mod ending;
 mod group;
 mod live;
+mod mpi;
 mod timing;
 mod trace;
 
@@ -15,5 +16,6 @@ pub(crate) use describe::OwnedOp;
 pub(crate) use describe::{Site, timeout_ms};
 pub use group::Group;
 pub(crate) use live::{Flags, Live};
+pub use mpi::{Moment, Waiting};
 pub use timing::Timing;
 pub(crate) use trace::Traces;

@@ -3,16 +3,18 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use collscope_record::layout::{OpSlot, PhaseTicks, RowBlock, Wire};
+use collscope_record::layout::{OpSlot, PhaseTicks, RowBlock, SiteBlock, Wire};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::Phase;
 use crate::comm::CommState;
+use crate::store::totals::Counted;
 
 /// Only the op that holds the slot uses it.
 #[repr(C, align(64))]
 pub(crate) struct Trace {
     row: AtomicPtr<RowBlock>,
+    site: AtomicPtr<SiteBlock>,
     pub sample_count: AtomicU64,
     pub bytes: AtomicU64,
     pub recv_count: AtomicU64,
@@ -22,8 +24,10 @@ pub(crate) struct Trace {
 
 impl Trace {
     #[inline]
-    pub fn begin(&self, row: &RowBlock, sample_count: u64, bytes: u64, recv_count: u64) {
+    pub fn begin(&self, counted: Counted<'_>, sample_count: u64, recv_count: u64) {
+        let Counted { row, site, bytes } = counted;
         self.row.store(std::ptr::from_ref(row).cast_mut(), Relaxed);
+        self.site.store(site.map_or(std::ptr::null(), std::ptr::from_ref).cast_mut(), Relaxed);
         self.sample_count.set(sample_count);
         self.bytes.set(bytes);
         self.recv_count.set(recv_count);
@@ -33,6 +37,12 @@ impl Trace {
     pub fn row(&self) -> Option<&RowBlock> {
         // SAFETY: it is null or a row of the communicator that owns `self`.
         unsafe { self.row.load(Relaxed).as_ref() }
+    }
+
+    #[inline]
+    pub fn site(&self) -> Option<&SiteBlock> {
+        // SAFETY: as for the row.
+        unsafe { self.site.load(Relaxed).as_ref() }
     }
 
     pub fn clear_phases(&self) {

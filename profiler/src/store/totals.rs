@@ -3,8 +3,10 @@
 
 use std::sync::atomic::AtomicU64;
 
+use collscope_model::{OpKind, SizeClass};
 use collscope_record::layout::{
-    BUCKET_PAGE_WORDS, CommView, LatencyBlock, Overlay, RowBlock, Wire, bucket_of,
+    BUCKET_PAGE_WORDS, CommView, LatencyBlock, Overlay, RowBlock, SiteBlock, Wire, bucket_of,
+    row_index,
 };
 
 use super::{Block, Store};
@@ -17,31 +19,77 @@ pub(crate) struct Measured {
     pub phases: Option<[Option<u64>; 3]>,
 }
 
-/// The row of an algorithm among those that hang from `first`.
+/// Where an op was counted.
+#[derive(Clone, Copy)]
+pub(crate) struct Counted<'a> {
+    pub row: &'a RowBlock,
+    pub site: Option<&'a SiteBlock>,
+    pub bytes: u64,
+}
+
+/// Counts an op in its row, and at its call site if it has one.
 #[inline(always)]
-pub(crate) fn row_of<'a>(
+pub(crate) fn count<'a>(
+    store: impl Fn() -> Option<&'a Store>,
+    view: &CommView<'a>,
+    kind: OpKind,
+    bytes: u64,
+    [algo, site]: [u16; 2],
+) -> Counted<'a> {
+    let first = &view.rows[row_index(kind, SizeClass::of(bytes))];
+    // Without room the op is still counted, under another algorithm.
+    let row = block_of(&store, first, u64::from(algo) + 1).unwrap_or(first);
+    row.ops.add(1);
+    row.bytes.add(bytes);
+    let first = view.sites.get(SiteBlock::head(site, kind)).filter(|_| site != 0);
+    let site = first.and_then(|first| block_of(&store, first, SiteBlock::key(site, algo, kind)));
+    site.inspect(|site| site.ops.add(1));
+    Counted { row, site, bytes }
+}
+
+/// A block in a list: it has the size of a row, and starts with its key and the next one's offset.
+trait Listed: Overlay {
+    fn key_and_next(&self) -> [&AtomicU64; 2];
+}
+
+const _: () = assert!(SiteBlock::WORDS == RowBlock::WORDS);
+
+impl Listed for RowBlock {
+    #[inline(always)]
+    fn key_and_next(&self) -> [&AtomicU64; 2] {
+        [&self.algo, &self.next]
+    }
+}
+
+impl Listed for SiteBlock {
+    #[inline(always)]
+    fn key_and_next(&self) -> [&AtomicU64; 2] {
+        [&self.key, &self.next]
+    }
+}
+
+/// The block with this key among those that hang from `first`. `None` if there is no room for it.
+#[inline(always)]
+fn block_of<'a, T: Listed>(
     store: impl FnOnce() -> Option<&'a Store>,
-    first: &'a RowBlock,
-    algo: u16,
-) -> &'a RowBlock {
-    let key = u64::from(algo) + 1;
-    if first.algo.get() == key { first } else { find_row(store(), first, key) }
+    first: &'a T,
+    key: u64,
+) -> Option<&'a T> {
+    if first.key_and_next()[0].get() == key { Some(first) } else { find(store(), first, key) }
 }
 
 #[cold]
-fn find_row<'a>(store: Option<&'a Store>, first: &'a RowBlock, key: u64) -> &'a RowBlock {
-    let mut row = first;
-    while row.algo.get() != key {
-        if row.algo.get() == 0 {
-            row.algo.publish(key);
-            break;
+fn find<'a, T: Listed>(store: Option<&'a Store>, mut block: &'a T, key: u64) -> Option<&'a T> {
+    loop {
+        let [own, next] = block.key_and_next();
+        if own.get() == 0 {
+            own.publish(key);
         }
-        // Without room the op is still counted, under another algorithm.
-        let next = store.and_then(|store| follow(store, &row.next, Block::Row));
-        let Some(next) = next.and_then(RowBlock::over) else { return first };
-        row = next;
+        if own.get() == key {
+            return Some(block);
+        }
+        block = T::over(follow(store?, next, Block::Row)?)?;
     }
-    row
 }
 
 /// The block that a word points to, which is added if there is none.
@@ -89,7 +137,14 @@ pub(super) fn give_back_blocks(store: &Store, section: &[AtomicU64]) {
         pages.for_each(|page| store.give_back(Block::Page, page));
         store.give_back(Block::Latency, row.latency.get());
     };
-    for first in CommView::new(section).iter().flat_map(|view| view.rows) {
+    let Some(view) = CommView::new(section) else { return };
+    for first in view.sites {
+        let mut at = first.next.get();
+        while let Some(next) = image.at::<SiteBlock>(at).map(|site| site.next.get()) {
+            store.give_back(Block::Row, std::mem::replace(&mut at, next));
+        }
+    }
+    for first in view.rows {
         free_latency(first);
         let mut at = first.next.get();
         while let Some(row) = image.at::<RowBlock>(at) {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use collscope_record::layout::{OpArgs, Wire};
+use collscope_record::layout::{OP_WORDS, OpArgs, Polled, SlotCopy, Wire};
 
 use crate::WorkResult;
-use crate::comm::CommState;
+use crate::comm::{CommState, STILL_WHILE_RUNNING};
 
 /// Also keeps the state alive for the ops that hold its slots.
 pub(crate) struct Watch {
@@ -45,20 +45,22 @@ impl Watch {
             states.filter(|held| held.is_held() && (self.seen + 1..=head).contains(&held.ticket()));
         self.in_flight.extend(fresh.map(|held| held.ticket()));
         self.in_flight[known..].sort_unstable();
-        self.seen = head;
 
         let clock = &state.recorder.clock;
         let now = clock.ticks();
+        if std::mem::replace(&mut self.seen, head) != head && state.info.mpi_rules {
+            state.recorder.mpi_activity.set(now);
+        }
         let mut recovered = true;
         self.in_flight.retain(|&ticket| {
             let op =
                 slot(ticket).read().filter(|op| op.state.ticket() == ticket && op.state.is_held());
             let Some(op) = op else { return false };
             let args = OpArgs::unpack(op.args);
-            let overdue =
-                clock.scale.ns(now.saturating_sub(args.begin)) / 1_000_000 >= args.timeout_ms;
+            let waited = waited(&op, now, state.recorder.mpi_activity.get());
+            let overdue = clock.scale.ns(waited.unwrap_or(0)) / 1_000_000 >= args.timeout_ms;
             if op.state.result().is_some() {
-                recovered &= op.state.result() == Some(WorkResult::Success);
+                recovered &= op.state.result() == Some(WorkResult::Success) || waited.is_none();
             } else if overdue || state.trouble.is_broken() {
                 let result = state.overdue_result();
                 let decide = || slot(ticket).decide(ticket, result).is_ok();
@@ -77,8 +79,23 @@ impl Watch {
             .unfinished
             .set(u64::from(!self.in_flight.is_empty() || state.trouble.has_failed()));
         state.publish_weight();
+        state.check_counter(STILL_WHILE_RUNNING);
         self.in_flight.is_empty()
     }
+}
+
+/// The ticks that count towards an op's timeout. `None` for one that is merely posted.
+fn waited(op: &SlotCopy<OP_WORDS>, now: u64, mpi_activity: u64) -> Option<u64> {
+    let args = OpArgs::unpack(op.args);
+    let (since, until, polls) = match op.polled {
+        _ if !args.has(OpArgs::NONBLOCKING) => (args.begin, now, false),
+        _ if op.started == 0 => return None,
+        Polled::At(last) => (op.started, last, true),
+        _ => (op.started, now, false),
+    };
+    // A rank may poll between other calls, or have a thread that listens while the others work.
+    let excused = polls || args.has(OpArgs::HAS_TAG);
+    Some(until.saturating_sub(if excused { since.max(mpi_activity) } else { since }))
 }
 
 impl Drop for Watch {

@@ -1,6 +1,7 @@
 //! The profiler as an embedding library sees it.
 
 mod call_log;
+mod call_sites;
 mod child;
 mod cost;
 mod crash;

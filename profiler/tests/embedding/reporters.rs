@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::channel;
 
-use collscope_profiler::{Profiler, Sample};
+use collscope_profiler::{CallSite, CommInfo, Hooks, OpInfo, Profiler, Sample};
 
 use crate::child::Child;
 use crate::support::*;
@@ -66,4 +66,37 @@ fn exit_flushes_a_profiler_that_was_never_dropped() {
     assert!(status.success());
     assert_eq!(log, "sample 0\nsample 1\nsample 2\n");
     assert_eq!(load(dir.path()).ranks()[0].liveness, collscope_model::job::Liveness::Exited);
+}
+
+#[test]
+fn a_running_profiler_takes_reporters_and_hooks_for_the_ops_that_follow() {
+    struct Begins(std::sync::mpsc::Sender<u64>);
+    impl Hooks for Begins {
+        fn op_begin(&self, op: &OpInfo<'_>) {
+            self.0.send(op.seq).unwrap();
+        }
+    }
+    let profiler = in_memory(&[]);
+    let comm = comm(&profiler);
+    run_ops(&comm, 3);
+    let ((report, reported), (hook, hooked)) = (channel(), channel());
+    profiler.add_reporter(move |sample: &Sample| report.send(sample.seq).unwrap());
+    profiler.add_hooks(Begins(hook.clone()));
+    profiler.add_hooks(Begins(hook));
+    run_ops(&comm, 2);
+    assert!(reported.iter().take(2).eq([3, 4]));
+    assert!(hooked.try_iter().eq([3, 3, 4, 4]));
+    assert_eq!(profiler.snapshot().unreported(), 0);
+}
+
+#[test]
+fn a_sample_says_where_on_which_communicator_and_on_which_rank() {
+    let profiler = in_memory(&[]);
+    let info = CommInfo::new("mccl", 1, 1, 2).name("dp").members(&[4, 9]);
+    let comm = profiler.communicator(info).register();
+    comm.begin(allreduce().call_site(CallSite::with_function("ring.cc", 88, "run"))).finish();
+    let snapshot = profiler.snapshot();
+    let sample = &snapshot.samples()[0];
+    assert_eq!(sample.call_site.as_deref(), Some("ring.cc:88"));
+    assert_eq!((sample.comm_name.as_deref(), sample.global_rank), (Some("dp"), Some(9)));
 }

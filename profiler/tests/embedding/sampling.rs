@@ -175,3 +175,33 @@ proptest! {
         prop_assert!(samples.abs_diff(sends.len() / weight as usize) <= 1);
     }
 }
+
+#[test]
+fn only_a_supplied_counter_that_never_advances_draws_a_warning_and_only_one() {
+    let profiler = in_memory(&[("sampling_weight", "100")]);
+    for (id, step) in [(0x57111, 0), (0x57222, 1)] {
+        let counter = Arc::new(AtomicU64::new(0));
+        let builder = profiler.communicator(CommInfo::new("mccl", id, 0, 2));
+        let comm = builder.sample_counter(counter.clone()).register();
+        for _ in 0..2000 {
+            comm.begin(allreduce()).finish();
+            counter.fetch_add(step, std::sync::atomic::Ordering::Relaxed);
+        }
+    }
+    drop(profiler);
+    let warnings = logged("0x57111 has stayed at 0");
+    assert!(warnings.len() == 1 && warnings[0].contains("every op is traced"), "{warnings:?}");
+    assert!(logged("0x57222").is_empty());
+}
+
+#[test]
+fn an_unmatched_op_takes_no_number_and_is_sampled_like_any_other() {
+    let profiler = in_memory(&[("sampling_weight", "10")]);
+    let comm = comm(&profiler);
+    for _ in 0..100 {
+        comm.begin(allreduce().unmatched()).finish();
+    }
+    assert_eq!(comm.next_seq(), 0);
+    let snapshot = profiler.snapshot();
+    assert_eq!((snapshot.stats()[0].ops(), snapshot.stats()[0].samples()), (100, 10));
+}

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::AtomicU64;
 
-use super::{Overlay, ROW_TABLE_WORDS, RowBlock, Slot, SlotCopy, Text, Wire};
+use super::sites::SITE_HEADS;
+use super::{Overlay, ROW_TABLE_WORDS, RowBlock, SiteBlock, Slot, SlotCopy, Text, Wire};
 use collscope_model::job::{MAX_RANKS, PeerCounts};
 use collscope_model::{DType, OpKind, ReduceOp};
 
@@ -21,6 +22,8 @@ pub mod comm_flags {
     pub const STRATIFIED: u64 = 1;
     /// The list of members is filled in.
     pub const HAS_MEMBERS: u64 = 2;
+    /// MPI's rules hold.
+    pub const MPI_RULES: u64 = 4;
 }
 
 /// What changes with every op, in one cache line.
@@ -95,7 +98,7 @@ unsafe impl Overlay for CommHeader {}
 /// The parts of a communicator's section.
 ///
 /// ```text
-/// CommHeader | slots | rows | sends and receives per peer | sizes per peer | members
+/// CommHeader | slots | rows | sends and receives per peer | sizes per peer | members | call sites
 /// ```
 #[derive(Clone, Copy)]
 pub struct CommView<'a> {
@@ -110,13 +113,16 @@ pub struct CommView<'a> {
     peer_sizes: &'a [AtomicU64],
     /// The global rank of each rank, plus one.
     pub members: &'a [AtomicU64],
+    /// The first totals of the call sites: see [`SiteBlock::head`]. The first release wrote none.
+    pub sites: &'a [SiteBlock],
 }
 
 impl<'a> CommView<'a> {
     /// The size of the section for a ring of `capacity` slots and `size` ranks.
     pub fn words(capacity: usize, size: usize) -> usize {
         let per_peer = 3 * size + Self::peer_size_words(size);
-        CommHeader::WORDS + capacity * OpSlot::WORDS + ROW_TABLE_WORDS + per_peer
+        let tables = ROW_TABLE_WORDS + SITE_HEADS * SiteBlock::WORDS;
+        CommHeader::WORDS + capacity * OpSlot::WORDS + tables + per_peer
     }
 
     fn peer_size_words(size: usize) -> usize {
@@ -136,7 +142,9 @@ impl<'a> CommView<'a> {
         let rows = RowBlock::array(rows, rows.len() / RowBlock::WORDS)?;
         let (p2p, rest) = rest.split_at_checked(2 * size)?;
         let (peer_sizes, rest) = rest.split_at_checked(Self::peer_size_words(size))?;
-        Some(Self { header, slots, rows, p2p, peer_sizes, members: rest.get(..size)? })
+        let (members, rest) = rest.split_at_checked(size)?;
+        let sites = SiteBlock::array(rest, SITE_HEADS).unwrap_or_default();
+        Some(Self { header, slots, rows, p2p, peer_sizes, members, sites })
     }
 
     /// How many ranks it has.
@@ -223,7 +231,8 @@ pub struct OpArgs {
     pub labels: u64,
     /// Its element count.
     pub count: u64,
-    /// Its stream, if `HAS_STREAM`.
+    /// Its stream, if `HAS_STREAM`. If `MPI`: its thread's number << 32, and its tag if `HAS_TAG`
+    /// or the `seq` of the op that set it up if `PERSISTENT`.
     pub stream: u64,
     /// How long it was given.
     pub timeout_ms: u64,
@@ -244,6 +253,26 @@ pub struct OpArgs {
 impl OpArgs {
     /// The bit of `what` that says that `stream` is set.
     pub const HAS_STREAM: u64 = 1 << 24;
+    /// It has a message tag.
+    pub const HAS_TAG: u64 = 1 << 25;
+    /// The program waits for it apart from the call, and then it has a start.
+    pub const NONBLOCKING: u64 = 1 << 26;
+    /// Its count may differ from its peers'.
+    pub const UNEVEN: u64 = 1 << 27;
+    /// No op of another rank has its number.
+    pub const UNMATCHED: u64 = 1 << 28;
+    /// It is a start of a persistent collective, and `seq` counts those starts.
+    pub const PERSISTENT: u64 = 1 << 29;
+    /// MPI's rules hold.
+    pub const MPI: u64 = 1 << 30;
+    /// The tag of a receive that takes any.
+    pub const ANY_TAG: u32 = u32::MAX;
+
+    /// Whether `what` has any of these bits.
+    #[inline]
+    pub fn has(&self, flags: u64) -> bool {
+        self.what & flags != 0
+    }
 
     /// Packs what an op does.
     #[inline]
@@ -288,11 +317,13 @@ impl OpArgs {
     }
 
     /// What it does.
+    #[inline]
     pub fn kind(&self) -> OpKind {
         OpKind::from_code(self.what as u8).unwrap_or(OpKind::Other)
     }
 
     /// The type of its elements.
+    #[inline]
     pub fn dtype(&self) -> Option<DType> {
         DType::from_code((self.what >> 8) as u8)
     }
@@ -303,11 +334,13 @@ impl OpArgs {
     }
 
     /// Its root or peer.
+    #[inline]
     pub fn peer(&self) -> Option<u32> {
         ((self.what >> 32) as u32).checked_sub(1)
     }
 
     /// The numbers of its algorithm, tag and call site.
+    #[inline]
     pub fn label_numbers(&self) -> [u16; 3] {
         [0, 16, 32].map(|shift| (self.labels >> shift) as u16)
     }

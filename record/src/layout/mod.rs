@@ -15,16 +15,18 @@ mod names;
 mod ring;
 mod rows;
 mod samples;
+mod sites;
 mod words;
 
 pub use comm::{CommHeader, CommView, OP_WORDS, OpArgs, OpSlot, Position, comm_flags};
 pub use header::{Anchors, FileKind, HEADER_WORDS, Header, MAGIC, TickScale, VERSION};
 pub use names::Names;
-pub use ring::{Cursor, Ending, Slot, SlotCopy, State, Word};
+pub use ring::{Cursor, Ending, Polled, Slot, SlotCopy, State, Word};
 pub use rows::{
     BUCKET_PAGE_WORDS, LatencyBlock, ROW_TABLE_WORDS, RowBlock, bucket_floor, bucket_of, row_index,
 };
 pub use samples::{PhaseTicks, SampleRing, SampleWords};
+pub use sites::{SiteBlock, name_address, name_source_line, parse_site};
 pub use words::{Image, Overlay, Text, Wire, optional};
 
 #[cfg(target_endian = "big")]
@@ -44,7 +46,7 @@ pub enum Section {
     Samples = 4,
     /// A communicator: [`CommView`].
     Comm = 5,
-    /// A row, a latency block or a page of buckets, reached by its offset.
+    /// A row, a call site's totals, a latency block or a page of buckets, reached by its offset.
     Block = 6,
 }
 

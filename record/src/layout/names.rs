@@ -12,7 +12,7 @@ use super::words::pack_bytes;
 /// words in use | length in bytes, line << 32 | text ... | length, line | text ...
 /// ```
 ///
-/// The line is 0 for a label; for a call site the text is its file.
+/// The line is 0 for a label; for call sites, see [`parse_site`](super::parse_site).
 #[derive(Clone, Copy)]
 pub struct Names<'a>(pub &'a [AtomicU64]);
 

@@ -113,10 +113,41 @@ impl Ending {
     }
 }
 
+/// How a thread waits for a nonblocking op that has started. Stored as 0, 1 or the ticks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled {
+    /// It is blocked until the op completes.
+    No,
+    /// It is blocked until any one of several ops completes.
+    BlockedOnAny,
+    /// It last asked about the op at these ticks.
+    At(u64),
+}
+
+impl Polled {
+    #[inline]
+    fn pack(self) -> u64 {
+        match self {
+            Self::No => 0,
+            Self::BlockedOnAny => 1,
+            Self::At(ticks) => ticks,
+        }
+    }
+
+    #[inline]
+    fn unpack(word: u64) -> Self {
+        match word {
+            0 => Self::No,
+            1 => Self::BlockedOnAny,
+            ticks => Self::At(ticks),
+        }
+    }
+}
+
 /// One op.
 ///
 /// ```text
-/// state | progress | started | end | N words of arguments | unused
+/// state | progress | started | end | N words of arguments | polled
 /// ```
 ///
 /// `progress` is `error code << 32 | (phase + 1) << 24 | (awaited rank + 1)`. Times are ticks.
@@ -127,7 +158,7 @@ pub struct Slot<W, const N: usize> {
     started: W,
     end: W,
     args: [W; N],
-    unused: W,
+    polled: W,
 }
 
 /// A slot's contents, all of one op.
@@ -142,6 +173,8 @@ pub struct SlotCopy<const N: usize> {
     pub end: u64,
     /// Its arguments.
     pub args: [u64; N],
+    /// Means nothing unless the op is nonblocking and has started.
+    pub polled: Polled,
 }
 
 impl<const N: usize> SlotCopy<N> {
@@ -162,7 +195,8 @@ impl<const N: usize> SlotCopy<N> {
 
     /// The slot's words.
     pub fn words(&self) -> impl Iterator<Item = u64> {
-        [self.state.0, self.progress, self.started, self.end].into_iter().chain(self.args)
+        let first = [self.state.0, self.progress, self.started, self.end];
+        first.into_iter().chain(self.args).chain([self.polled.pack()])
     }
 }
 
@@ -170,7 +204,7 @@ impl<W: Word, const N: usize> Slot<W, N> {
     /// An empty slot.
     pub fn new(zero: impl Fn() -> W) -> Self {
         let args = std::array::from_fn(|_| zero());
-        Self { state: zero(), progress: zero(), started: zero(), end: zero(), args, unused: zero() }
+        Self { state: zero(), progress: zero(), started: zero(), end: zero(), args, polled: zero() }
     }
 
     /// Its state now.
@@ -193,6 +227,7 @@ impl<W: Word, const N: usize> Slot<W, N> {
             started: self.started.load(Relaxed),
             end: if state.has(Ending::ENDED) { self.end.load(Relaxed) } else { 0 },
             args: std::array::from_fn(|index| self.args[index].load(Relaxed)),
+            polled: self.polled(),
         };
         W::fence(Acquire);
         (State(self.state.load(Relaxed)).ticket() == state.ticket()).then_some(copy)
@@ -215,6 +250,25 @@ impl<W: Word, const N: usize> Slot<W, N> {
     #[inline]
     pub fn held_args(&self) -> [u64; N] {
         std::array::from_fn(|index| self.args[index].load(Relaxed))
+    }
+
+    /// For the op's handle: replaces its arguments. The first word, which says what the others
+    /// mean, goes last.
+    #[inline]
+    pub fn set_args(&self, args: [u64; N]) {
+        self.args.iter().zip(args).rev().for_each(|(word, value)| word.store(value, Release));
+    }
+
+    /// How a thread waits for it.
+    #[inline]
+    pub fn polled(&self) -> Polled {
+        Polled::unpack(self.polled.load(Relaxed))
+    }
+
+    /// For the op's handle: notes how a thread waits for it.
+    #[inline]
+    pub fn set_polled(&self, polled: Polled) {
+        self.polled.store(polled.pack(), Relaxed);
     }
 
     /// For the op's handle: when it started to run, or 0.

@@ -135,6 +135,7 @@ impl Assembly<'_> {
         let id = self.job.comm(&facts.library, &format!("{:#x}{again}", facts.id));
         let comm = self.job.comm_mut(id);
         comm.size = comm.size.max(Some(facts.size));
+        comm.mpi_rules |= facts.mpi_rules;
         id
     }
 
@@ -198,7 +199,7 @@ impl Assembly<'_> {
             let mut member = draft.rank.members[index].clone();
             let mut ops = reader.read(&view, self.last_ops, &mut member);
             if self.options.op_budget.is_none() {
-                member.rows = reader.rows(&view);
+                (member.rows, member.sites) = (reader.rows(&view), reader.sites(&view));
             } else if ops.len() > 2 * self.last_ops {
                 // The oldest unfinished ops are the ones waited in.
                 ops.drain(self.last_ops..ops.len() - self.last_ops);

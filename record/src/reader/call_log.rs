@@ -15,7 +15,7 @@ use super::{CommFacts, RecordError};
 use crate::layout::calls::{Entry, parse_outcome};
 use crate::layout::{CommHeader, HEADER_WORDS, Names, OP_WORDS, OpArgs, Overlay, TickScale, Wire};
 use collscope_model::OpKind;
-use collscope_model::job::{Call, Event, EventKind, OpRecord, PeerCounts};
+use collscope_model::job::{Call, Event, EventKind, Numbering, OpRecord, PeerCounts};
 
 /// Calls `each` with the kind, subject and words of every entry. Says whether the log was whole.
 fn entries(
@@ -137,7 +137,7 @@ pub(super) fn read(path: &Path) -> Result<CallLog, RecordError> {
 }
 
 /// What ops are numbered in: a communicator, and for sends and receives a direction and a peer.
-type Lane = (u32, Option<(OpKind, Option<u32>)>);
+type Sequence = (u32, Numbering, Option<(OpKind, Option<u32>)>);
 
 struct Reader {
     log: CallLog,
@@ -145,7 +145,7 @@ struct Reader {
     names: NameTable,
     /// Each with its communicator's serial.
     shapes: Vec<(u32, Arc<Call>)>,
-    next_seq: FxHashMap<Lane, u64>,
+    next_seq: FxHashMap<Sequence, u64>,
     /// Keeps the ticks in the log's order although threads read the clock before they log.
     latest: u64,
 }
@@ -213,9 +213,10 @@ impl Reader {
     fn add_op(&mut self, shape: u32, words: &[u64]) -> Option<()> {
         let (comm, call) = self.shapes.get(shape as usize)?.clone();
         let (&[begin, started, outcome], rest) = words.split_first_chunk()?;
-        let lane = call.kind.is_p2p().then_some((call.kind, call.peer));
-        let next = self.next_seq.entry((comm, lane)).or_default();
-        let seq = std::mem::replace(next, *next + 1);
+        let transfers = call.kind.is_p2p().then_some((call.kind, call.peer));
+        let next = self.next_seq.entry((comm, call.numbering, transfers)).or_default();
+        let seq =
+            std::mem::replace(next, *next + u64::from(call.numbering != Numbering::Unmatched));
         let outcome = parse_outcome(outcome);
         let (result, completed) = (outcome.map(|o| o.0), outcome.is_some_and(|o| o.1));
         let mut op = OpRecord::new(call, comm, seq, op_state(result, completed, false));

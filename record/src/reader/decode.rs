@@ -1,18 +1,22 @@
 //! Reads the ops, rows and samples of one record.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::CommFacts;
-use super::ops::{Calls, NameTable, op_state, set_counts};
+use super::ops::{Calls, NameTable, op_state, set_counts, wait_for};
 use super::wall_clock::WallClock;
 use crate::layout::{
     BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, Names, OP_WORDS, OpArgs, Overlay,
-    RowBlock, SampleRing, SampleWords, Section, Wire, bucket_floor, comm_flags, row_index,
+    RowBlock, SampleRing, SampleWords, Section, SiteBlock, Wire, bucket_floor, comm_flags,
+    optional, row_index,
 };
-use collscope_model::job::{History, Latency, Member, OpRecord, Row, Time};
+use collscope_model::job::{
+    History, Latency, Member, Numbering, OpRecord, OpState, Row, SiteRow, Time, Wait,
+};
 use collscope_model::{DType, OpKind, Phase, Sample, SizeClass, Timer, WorkResult};
 
 pub(super) fn comm_views(image: Image<'_>) -> impl Iterator<Item = (CommFacts, CommView<'_>)> {
@@ -53,6 +57,30 @@ impl<'a> RingReader<'a> {
         rows(self.image, view, &self.names)
     }
 
+    pub fn sites(&self, view: &CommView<'_>) -> Vec<SiteRow> {
+        // A damaged file could point at one block again and again.
+        let mut seen = FxHashSet::default();
+        let mut sites = Vec::new();
+        for head in view.sites {
+            let mut next = Some(head);
+            while let Some(block) = next.filter(|block| block.key.observe() != 0) {
+                let (site, algo, kind) = SiteBlock::parse_key(block.key.get());
+                let (timed, running_ns) = (block.timed.observe(), block.running.get());
+                let call = Arc::new(self.names.call_at(kind, algo, site));
+                sites.push(SiteRow { call, ops: block.ops.get(), timed, running_ns });
+                let offset = block.next.observe();
+                next = self.image.at(offset).filter(|_| seen.insert(offset));
+            }
+        }
+        sites
+    }
+
+    /// How long before the record's last sign of life some ticks were.
+    fn quiet_ns(&self, ticks: u64) -> u64 {
+        let then = self.clock.time(ticks).map_or(0, Time::unix_ns);
+        self.image.header().heartbeat.get().saturating_sub(then)
+    }
+
     /// How many splits the rank has finished, and when the one that it is in began.
     pub fn splits(&self, view: &CommView<'_>) -> (u64, Option<Time>) {
         let (finished, since) = (view.header.splits.observe(), view.header.splitting.get());
@@ -83,7 +111,7 @@ impl<'a> RingReader<'a> {
         }
 
         let mut ops = Vec::with_capacity(slots.len());
-        let mut latest = 0;
+        let (mut latest, mut numbered) = (0, 0);
         for slot in slots {
             let args = OpArgs::unpack(slot.args);
             let sizes = view
@@ -94,7 +122,10 @@ impl<'a> RingReader<'a> {
                 slot.started != 0 || slot.phase().is_some() || slot.waiting_on().is_some();
             let state = op_state(slot.state.result(), slot.state.has(Ending::COMPLETED), started);
             let next = args.seq.saturating_add(1);
+            let in_order = call.numbering == Numbering::InOrder;
+            numbered += u64::from(in_order);
             match (call.kind, call.peer) {
+                _ if !in_order => {}
                 (OpKind::Send | OpKind::Recv, Some(peer)) => {
                     let count =
                         &mut p2p.entry(peer).or_default()[usize::from(call.kind == OpKind::Recv)];
@@ -111,6 +142,11 @@ impl<'a> RingReader<'a> {
             set_counts(&mut op, args.op_count, args.step, args.group);
             if !state.is_complete() {
                 (op.phase, op.waiting_on) = (slot.phase(), slot.waiting_on());
+                op.wait = wait_for(&slot, |ticks| self.quiet_ns(ticks));
+            }
+            if op.wait == Wait::Posted && slot.state.is_held() {
+                // A wait for it that timed out has since been ended by another op.
+                op.state = OpState::Pending;
             }
             op.error_code = slot.error_code();
             op.begin = self.clock.time(args.begin);
@@ -123,7 +159,7 @@ impl<'a> RingReader<'a> {
 
         let issued =
             p2p.values().flatten().fold(collectives, |sum, &count| sum.saturating_add(count));
-        member.history = if issued == ops.len() as u64 { History::Whole } else { History::Window };
+        member.history = if issued == numbered { History::Whole } else { History::Window };
         if member.history == History::Whole {
             member.progress.completed.get_or_insert(0);
         }
@@ -216,14 +252,23 @@ fn latency<'a>(
 pub struct SampleReader {
     clock: WallClock,
     names: NameTable,
-    comms: FxHashMap<u64, CommFacts>,
+    /// Each with its name.
+    comms: FxHashMap<u64, (CommFacts, Option<Arc<str>>)>,
+    launcher_rank: Option<u32>,
 }
 
 impl SampleReader {
     /// Reads what samples refer to.
     pub fn new(image: Image<'_>) -> Self {
-        let comms = comm_views(image).map(|(facts, _)| (facts.serial, facts)).collect();
-        Self { clock: WallClock::of(image), names: name_table(image), comms }
+        let named = |(facts, view): (CommFacts, CommView<'_>)| {
+            (facts.serial, (facts, view.header.name.get().map(Into::into)))
+        };
+        Self {
+            clock: WallClock::of(image),
+            names: name_table(image),
+            comms: comm_views(image).map(named).collect(),
+            launcher_rank: optional::unpack(image.header().launcher_rank.get()),
+        }
     }
 
     /// The samples in a record's ring, oldest first, each with its communicator's serial.
@@ -244,12 +289,14 @@ impl SampleReader {
 
     /// `None` if its communicator is not in the record.
     pub fn decode(&self, words: &SampleWords) -> Option<Sample> {
-        let comm = self.comms.get(&words.comm)?;
+        let (comm, name) = self.comms.get(&words.comm)?;
         let args = Self::args(words);
-        let [algo, tag, _] = args.label_numbers();
+        let [algo, tag, site] = args.label_numbers();
         let since = |ticks: u64, earlier: u64| self.clock.scale.ns(ticks.saturating_sub(earlier));
         let mut sample = Sample::blank(comm.library.clone(), args.kind());
         (sample.comm_id, sample.rank, sample.device) = (comm.id, comm.rank, comm.device);
+        (sample.comm_name, sample.call_site) = (name.clone(), self.names.place(site));
+        sample.global_rank = comm.global_rank.or(self.launcher_rank);
         (sample.algo, sample.tag) = (self.names.label(algo), self.names.label(tag));
         (sample.dtype, sample.count) = (args.dtype().unwrap_or(DType::U8), words.count);
         sample.peer = args.peer();

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::layout::OpArgs;
-use collscope_model::job::{Call, Frame, OpRecord, OpState, PeerCounts};
+use crate::layout::{OP_WORDS, OpArgs, Polled, SlotCopy, parse_site};
+use collscope_model::job::{Call, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Wait};
 use collscope_model::{OpKind, WorkResult};
 
 /// A process's labels and call sites, by number.
@@ -23,23 +23,48 @@ impl NameTable {
         self.get(number).map(|(text, _)| text)
     }
 
+    /// A call site as one line of text.
+    pub fn place(&self, number: u16) -> Option<Arc<str>> {
+        self.get(number).map(|(text, line)| parse_site(&text, line).0.place().into())
+    }
+
+    /// A call of which only the kind, the algorithm and the site are known.
+    pub fn call_at(&self, kind: OpKind, algo: u16, site: u16) -> Call {
+        let (frame, address) = self.get(site).map(|(text, line)| parse_site(&text, line)).unzip();
+        Call {
+            algo: self.label(algo),
+            stack: frame.map(|frame| Arc::from([frame])),
+            return_address: address.flatten().map(Arc::new),
+            ..Call::new(kind)
+        }
+    }
+
     pub fn call(&self, args: &OpArgs, peer_counts: Option<PeerCounts>) -> Call {
         let [algo, tag, site] = args.label_numbers();
         let sum =
             |counts: &PeerCounts| counts.recv.iter().fold(0, |sum: u64, &n| sum.saturating_add(n));
-        let frame = |(file, line)| Arc::from([Frame { function: None, file, line }]);
-        let mut call = Call::new(args.kind());
+        let mut call = self.call_at(args.kind(), algo, site);
         call.count = Some(args.count);
         call.recv_count = peer_counts.as_ref().map(sum);
         call.peer_counts = peer_counts.map(Box::new);
         call.dtype = args.dtype().filter(|_| call.kind != OpKind::Barrier);
         call.reduction = args.reduction();
         call.peer = args.peer();
-        call.algo = self.label(algo);
         *(if call.kind == OpKind::Other { &mut call.name } else { &mut call.tag }) =
             self.label(tag);
-        call.stack = self.get(site).map(frame);
-        call.stream = (args.what & OpArgs::HAS_STREAM != 0).then_some(args.stream);
+        let low = args.stream as u32;
+        call.message_tag = args.has(OpArgs::HAS_TAG).then_some(match low {
+            OpArgs::ANY_TAG => MessageTag::Any,
+            tag => MessageTag::Is(tag),
+        });
+        if args.has(OpArgs::UNMATCHED) {
+            call.numbering = Numbering::Unmatched;
+        } else if args.has(OpArgs::PERSISTENT) {
+            call.numbering = Numbering::Persistent(low);
+        }
+        (call.nonblocking, call.uneven) = (args.has(OpArgs::NONBLOCKING), args.has(OpArgs::UNEVEN));
+        call.thread = args.has(OpArgs::MPI).then_some(args.stream >> 32);
+        call.stream = args.has(OpArgs::HAS_STREAM).then_some(args.stream);
         call.timeout_ms = Some(args.timeout_ms);
         call
     }
@@ -70,6 +95,21 @@ pub(super) fn op_state(result: Option<WorkResult>, completed: bool, started: boo
         Some(result) => OpState::Ended(result),
         None if started => OpState::Started,
         None => OpState::Pending,
+    }
+}
+
+/// Whether the program waits for an unfinished op. `quiet_ns` says how long ago some ticks were.
+pub(super) fn wait_for(slot: &SlotCopy<OP_WORDS>, quiet_ns: impl Fn(u64) -> u64) -> Wait {
+    let args = OpArgs::unpack(slot.args);
+    match slot.polled {
+        _ if !args.has(OpArgs::MPI) => Wait::Unstated,
+        _ if !args.has(OpArgs::NONBLOCKING) => Wait::Blocked,
+        _ if slot.started == 0 => Wait::Posted,
+        Polled::No => Wait::Blocked,
+        Polled::BlockedOnAny => Wait::AnyOf,
+        // A rank still polls if it has done so for far longer than it has paused.
+        Polled::At(last) if quiet_ns(last) < quiet_ns(slot.started) / 4 => Wait::AnyOf,
+        Polled::At(_) => Wait::Posted,
     }
 }
 

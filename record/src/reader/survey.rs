@@ -35,6 +35,7 @@ pub struct CommFacts {
     pub(super) device: Option<u32>,
     pub(super) thread: u64,
     pub(super) unfinished: bool,
+    pub(super) mpi_rules: bool,
 }
 
 impl CommFacts {
@@ -56,6 +57,7 @@ impl CommFacts {
             device: optional::unpack(header.device.get()),
             thread: header.thread.get(),
             unfinished: header.unfinished.get() != 0,
+            mpi_rules: header.flags.get() & comm_flags::MPI_RULES != 0,
         })
     }
 
