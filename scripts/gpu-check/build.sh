@@ -11,8 +11,8 @@ limit=$((40 << 20))
 
 cargo build --release
 cargo build --release --features collscope/cuda --example embed_cuda
-tests=$(cargo test --release --no-run --test cuda --message-format json |
-    sed -n 's|.*algos/tests/cuda/main\.rs".*"executable":"\([^"]*\)".*|\1|p')
+tests=$(cargo rustc --release -p collscope-algos --features nccl --test cuda --message-format json -- --cfg real_gpu |
+    sed -n 's|.*"executable":"\([^"]*\)".*|\1|p')
 
 rm -rf "$bundle"
 mkdir -p "$bundle"

@@ -15,7 +15,7 @@ trap 'rm -rf "$scratch"' EXIT
 : >"$logs/steps.log"
 : >"$logs/targets.log"
 
-export GPU_TESTS=${GPU_TESTS:-real} CUDA_DEVICE_MAX_CONNECTIONS=32
+export CUDA_DEVICE_MAX_CONNECTIONS=32
 # Every rank is on this machine.
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
 collscope=$here/collscope

@@ -6,7 +6,7 @@
 
 use std::mem;
 
-use collscope_profiler::gpu::driver::{call, sys};
+use collscope_profiler::gpu::driver::{call, status, sys};
 use parking_lot::Mutex;
 
 use super::gpu::Gpu;
@@ -105,9 +105,9 @@ fn free_dropped(gathered: u32) {
         // SAFETY: the block was ours and is no longer used. After a fault these fail, harmlessly.
         unsafe {
             if imported {
-                sys::cuIpcCloseMemHandle(address)
+                status!(cuIpcCloseMemHandle(address))
             } else {
-                sys::cuMemFree_v2(address)
+                status!(cuMemFree_v2(address))
             };
         }
     }

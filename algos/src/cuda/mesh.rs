@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use collscope_profiler::gpu::driver::{call, check, sys};
+use collscope_profiler::gpu::driver::{call, check, status, sys};
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -187,9 +187,10 @@ fn enable_peer_access(gpu: &Gpu, peer: &Gpu) -> Result<(), Error> {
         let message = format!("GPU {from} has no peer access to GPU {to}: use the nccl backend");
         return Err(Error::new(ErrorKind::Unavailable, message));
     }
+    let enabled_already = sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as i32;
     // SAFETY: both contexts are alive.
-    match unsafe { sys::cuCtxEnablePeerAccess(peer.context.raw(), 0) } {
-        sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+    match unsafe { status!(cuCtxEnablePeerAccess(peer.context.raw(), 0)) } {
+        result if result == enabled_already => Ok(()),
         result => Ok(check("cuCtxEnablePeerAccess", result)?),
     }
 }

@@ -31,7 +31,7 @@ use self::submission::Target;
 #[cfg(feature = "nccl")]
 pub(crate) use self::{
     allocation::{Allocation, Crowd},
-    queue::{Engine, span},
+    queue::{Engine, pause, span},
 };
 pub(crate) use self::{
     gpu::{Gpu, unavailable},

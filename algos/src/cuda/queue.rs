@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use collscope_model::OpKind;
 use collscope_profiler::Communicator;
-use collscope_profiler::gpu::driver::{Stream, sys};
+use collscope_profiler::gpu::driver::{Stream, status};
 use collscope_profiler::gpu::{GpuTimer, Progress, Verdict};
 use parking_lot::{Mutex, ReentrantMutex};
 
@@ -34,6 +34,14 @@ const SPIN: Duration = Duration::from_millis(2);
 /// A timeout as messages give it.
 pub(crate) fn span(timeout: Duration) -> String {
     collscope_model::text::duration(timeout.as_nanos().try_into().unwrap_or(u64::MAX))
+}
+
+/// What a caller that has been waiting since then does before it looks again.
+pub(crate) fn pause(since: Instant) {
+    match since.elapsed() {
+        waited if waited < SPIN => thread::yield_now(),
+        waited => thread::sleep((waited / 100).min(PACE_BUSY)),
+    }
 }
 
 pub(super) fn failed(error: &Error) -> Verdict {
@@ -257,9 +265,11 @@ impl Queue {
     fn overdue(&self) -> Option<Error> {
         let (now, pending) = (Instant::now(), self.pending.lock());
         let op = pending.iter().find(|op| now - op.issued > op.timeout)?;
-        let message =
-            format!("{} on {:?} timed out after {}", op.kind, self.name, span(op.timeout));
-        Some(Error::new(ErrorKind::Timeout, message))
+        Some(Error::new(ErrorKind::Timeout, self.timeout_message(op.kind, op.timeout)))
+    }
+
+    pub fn timeout_message(&self, kind: OpKind, timeout: Duration) -> String {
+        format!("{kind} on {:?} timed out after {}", self.name, span(timeout))
     }
 
     pub fn abort(&self, error: Error) {
@@ -286,11 +296,8 @@ impl Queue {
                 return Ok(());
             } else if let Some(error) = failure {
                 return Err(error.clone());
-            } else if since.elapsed() < SPIN {
-                thread::yield_now();
-            } else {
-                thread::sleep((since.elapsed() / 100).min(PACE_BUSY));
             }
+            pause(since);
         }
     }
 
@@ -360,7 +367,7 @@ impl Drop for OwnedStream {
     fn drop(&mut self) {
         if let Ok(_inside) = self.0.context.enter_beside_captures() {
             // SAFETY: we made the stream. The driver lets its work finish first.
-            unsafe { sys::cuStreamDestroy_v2(self.1.raw()) };
+            unsafe { status!(cuStreamDestroy_v2(self.1.raw())) };
         }
     }
 }

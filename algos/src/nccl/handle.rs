@@ -1,32 +1,39 @@
 //! One `ncclComm_t`: its progress, its errors, and its end.
 //!
-//! It is a blocking communicator, as PyTorch's is by default, since a non-blocking one starts a
-//! thread for each launch. A call that blocks on an absent peer is released by `ncclCommAbort`.
+//! It is a non-blocking communicator, because NCCL allows an abort only while no thread is inside
+//! a call, and a blocking call waits for an absent peer for ever. We do the waiting instead.
 
 use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use collscope_profiler::gpu::driver::{Event, Stream};
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
-use super::library::{Library, RawComm};
-use crate::cuda::{Engine, Gpu};
+use super::library::{Config, IN_PROGRESS, Library, RawComm, UniqueId};
+use crate::cuda::{Engine, Gpu, pause};
 use crate::{Error, ErrorKind};
 
-/// A call that has been inside NCCL for this long is stuck there, and the abort goes ahead.
-const STUCK: Duration = Duration::from_millis(500);
 /// NCCL can take for ever to close, for one while a graph still refers to the communicator.
 const CLOSING: Duration = Duration::from_secs(10);
-const IN_PROGRESS: i32 = 7;
+
+/// When to stop waiting for NCCL, and the error to give then.
+#[derive(Clone, Copy)]
+pub(super) struct Deadline<'a> {
+    pub since: Instant,
+    pub timeout: Duration,
+    pub message: &'a dyn Fn() -> String,
+}
 
 /// Runs something that may never return on a thread of its own, in the GPU's context.
-pub(super) fn in_background<T: Send + 'static>(
+fn in_background(
     gpu: &'static Gpu,
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Receiver<Result<T, Error>> {
+    work: impl FnOnce() -> Result<(), Error> + Send + 'static,
+) -> Receiver<Result<(), Error>> {
     let (sender, receiver) = mpsc::channel();
     let unstarted = sender.clone();
     let started = thread::Builder::new().name("collscope-nccl".into()).spawn(move || {
@@ -49,21 +56,60 @@ struct Completions {
 
 pub(super) struct Handle {
     pub library: &'static Library,
-    gpu: &'static Gpu,
+    pub gpu: &'static Gpu,
     raw: usize,
-    /// Held around calls, so that an abort does not free the communicator under one.
+    /// Held around every call, the abort included: NCCL takes one at a time.
     calls: Arc<ReentrantMutex<()>>,
     cause: OnceLock<Error>,
-    /// The end of the abort. Held while NCCL is polled, for the same reason.
+    /// The end of the abort.
     aborting: Mutex<Option<Receiver<Result<(), Error>>>>,
     completions: Mutex<Completions>,
 }
 
 impl Handle {
+    /// Joins a new communicator. The GPU's context must be current.
+    pub fn connect(
+        gpu: &'static Gpu,
+        id: [u8; 128],
+        (rank, size): (u32, u32),
+        deadline: Deadline<'_>,
+    ) -> Result<Self, Error> {
+        let (library, id) = (Library::get()?, UniqueId { internal: id.map(|byte| byte as _) });
+        let (mut raw, mut config) = (std::ptr::null_mut(), Config::NON_BLOCKING);
+        // SAFETY: the pointers are valid, and NCCL fills in the communicator before it returns.
+        let handle = unsafe {
+            let code = (library.init_rank)(&mut raw, size as _, id, rank as _, &mut config);
+            library.check("ncclCommInitRankConfig", code)?;
+            Self::own(library, gpu, raw)
+        };
+        handle.wait_until_ready(deadline).map(|()| handle)
+    }
+
+    /// `None` for a rank with no color. The GPU's context must be current.
+    pub fn split(
+        &self,
+        color: Option<u32>,
+        key: u32,
+        deadline: Deadline<'_>,
+    ) -> Result<Option<Self>, Error> {
+        // A thread of NCCL's fills this in, at any time if we give up first.
+        let part: &AtomicPtr<_> = Box::leak(Box::default());
+        let (library, (comm, _alive)) = (self.library, self.lock()?);
+        let (color, inherit) = (color.map_or(-1, |color| color as c_int), std::ptr::null_mut());
+        // SAFETY: the parent is locked, and the pointer stays valid.
+        let code = unsafe { (library.split)(comm, color, key as c_int, part.as_ptr(), inherit) };
+        library.check("ncclCommSplit", code)?;
+        self.wait_until(deadline, || Ok(color < 0 || !part.load(Acquire).is_null()))?;
+        // SAFETY: the new communicator is ours.
+        let part =
+            (color >= 0).then(|| unsafe { Self::own(library, self.gpu, part.load(Acquire)) });
+        part.map(|part| part.wait_until_ready(deadline).map(|()| part)).transpose()
+    }
+
     /// # Safety
     ///
     /// It takes ownership of a live communicator on this GPU.
-    pub unsafe fn new(library: &'static Library, gpu: &'static Gpu, raw: RawComm) -> Self {
+    unsafe fn own(library: &'static Library, gpu: &'static Gpu, raw: RawComm) -> Self {
         let (calls, cause, aborting, completions) = Default::default();
         Self { library, gpu, raw: raw as usize, calls, cause, aborting, completions }
     }
@@ -74,6 +120,37 @@ impl Handle {
         self.cause().map_or(Ok((self.raw as RawComm, guard)), Err)
     }
 
+    /// Waits until NCCL has done its part of the last call, such as putting it on the stream.
+    pub fn wait_until_ready(&self, deadline: Deadline<'_>) -> Result<(), Error> {
+        self.wait_until(deadline, || Ok(true))
+    }
+
+    /// Waits for that, and until `done` says so. Any failure aborts the communicator.
+    pub fn wait_until(
+        &self,
+        Deadline { since, timeout, message }: Deadline<'_>,
+        done: impl Fn() -> Result<bool, Error>,
+    ) -> Result<(), Error> {
+        let wait = || {
+            while !(self.is_ready()? && done()?) {
+                if since.elapsed() > timeout {
+                    return Err(Error::new(ErrorKind::Timeout, message()));
+                }
+                pause(since);
+            }
+            Ok(())
+        };
+        wait().inspect_err(|error| self.abort(error.clone()))
+    }
+
+    fn is_ready(&self) -> Result<bool, Error> {
+        let ((comm, _alive), mut code) = (self.lock()?, 0);
+        // SAFETY: the communicator is locked, and the pointer is valid.
+        let asked = unsafe { (self.library.async_error)(comm, &mut code) };
+        self.library.check("ncclCommGetAsyncError", asked)?;
+        self.library.check("the communicator failed", code).map(|()| code != IN_PROGRESS)
+    }
+
     /// Takes the stream's work so far to be the op with this ticket.
     pub fn track(&self, ticket: u64, stream: Stream) -> Result<(), Error> {
         let spare = self.completions.lock().spare.pop();
@@ -81,21 +158,6 @@ impl Handle {
         event.record(stream)?;
         self.completions.lock().pending.push_back((ticket, event));
         Ok(())
-    }
-
-    fn asynchronous_error(&self) -> Result<(), Error> {
-        let (aborting, mut code) = (self.aborting.lock(), 0);
-        if aborting.is_some() {
-            return Ok(());
-        }
-        // SAFETY: the communicator is alive until it is aborted.
-        let asked = unsafe { (self.library.async_error)(self.raw as RawComm, &mut code) };
-        self.library.check("ncclCommGetAsyncError", asked)?;
-        if code == IN_PROGRESS {
-            Ok(())
-        } else {
-            self.library.check("the communicator failed", code)
-        }
     }
 }
 
@@ -118,20 +180,25 @@ impl Engine for Handle {
     }
 
     fn watch(&self, thorough: bool, _idle: bool) -> Option<Error> {
-        if thorough && let Err(error) = self.asynchronous_error() {
+        // A thread that is making a call looks for errors itself.
+        if thorough
+            && let Some(_no_call) = self.calls.try_lock()
+            && let Err(error) = self.is_ready()
+        {
             self.abort(error);
         }
         self.cause()
     }
 
     fn abort(&self, error: Error) {
+        let mut aborting = self.aborting.lock();
         if self.cause.set(error).is_err() {
             return;
         }
         let (library, raw, calls) = (self.library, self.raw, self.calls.clone());
-        let mut aborting = self.aborting.lock();
         *aborting = Some(in_background(self.gpu, move || {
-            let _no_call = calls.try_lock_for(STUCK);
+            // A thread that is waiting for NCCL lets go once it sees the cause.
+            let _no_call = calls.lock();
             // SAFETY: this is the only end of the communicator, and no new call can start.
             library.check("ncclCommAbort", unsafe { (library.abort)(raw as RawComm) })
         }));

@@ -18,6 +18,39 @@ const OLDEST: c_int = 21_800;
 type Code = c_int;
 type Stream = *mut c_void;
 
+/// Not an error: a thread of NCCL's is still working on the call.
+pub(super) const IN_PROGRESS: Code = 7;
+
+/// `ncclConfig_t` as NCCL 2.18 has it. A later one takes its defaults for the rest.
+#[repr(C)]
+pub(super) struct Config {
+    size: usize,
+    magic: u32,
+    version: c_int,
+    blocking: c_int,
+    cga_cluster_size: c_int,
+    min_ctas: c_int,
+    max_ctas: c_int,
+    net_name: *const c_char,
+    split_share: c_int,
+}
+
+impl Config {
+    const UNSET: c_int = c_int::MIN;
+
+    pub const NON_BLOCKING: Self = Self {
+        size: size_of::<Self>(),
+        magic: 0xcafe_beef,
+        version: OLDEST,
+        blocking: 0,
+        cga_cluster_size: Self::UNSET,
+        min_ctas: Self::UNSET,
+        max_ctas: Self::UNSET,
+        net_name: std::ptr::null(),
+        split_share: Self::UNSET,
+    };
+}
+
 macro_rules! functions {
     ($($field:ident = $name:literal: fn($($argument:ty),*) -> $result:ty;)+) => {
         pub(crate) struct Library {
@@ -25,44 +58,36 @@ macro_rules! functions {
         }
 
         impl Library {
-            /// # Safety
-            ///
-            /// The handle must be that of an NCCL, which stays loaded.
-            unsafe fn resolve(handle: *mut c_void) -> Result<Self, &'static CStr> {
-                Ok(Self {$($field: {
-                    // SAFETY: the caller's promise, and the type is the one in nccl.h.
-                    let found = unsafe {
-                        std::mem::transmute::<
-                            *mut c_void,
-                            Option<unsafe extern "C" fn($($argument),*) -> $result>,
-                        >(libc::dlsym(handle, $name.as_ptr()))
-                    };
-                    found.ok_or($name)?
-                },)+})
+            /// The error is the name of a missing function.
+            fn resolve(nccl: &'static libloading::Library) -> Result<Self, &'static str> {
+                Ok(Self {$(
+                    // SAFETY: the type is the one in nccl.h.
+                    $field: *unsafe { nccl.get($name) }.map_err(|_| $name)?,
+                )+})
             }
         }
     };
 }
 
 functions! {
-    version = c"ncclGetVersion": fn(*mut c_int) -> Code;
-    error_string = c"ncclGetErrorString": fn(Code) -> *const c_char;
-    last_error = c"ncclGetLastError": fn(RawComm) -> *const c_char;
-    unique_id = c"ncclGetUniqueId": fn(*mut UniqueId) -> Code;
-    init_rank = c"ncclCommInitRank": fn(*mut RawComm, c_int, UniqueId, c_int) -> Code;
-    split = c"ncclCommSplit": fn(RawComm, c_int, c_int, *mut RawComm, *mut c_void) -> Code;
-    destroy = c"ncclCommDestroy": fn(RawComm) -> Code;
-    abort = c"ncclCommAbort": fn(RawComm) -> Code;
-    async_error = c"ncclCommGetAsyncError": fn(RawComm, *mut Code) -> Code;
-    group_start = c"ncclGroupStart": fn() -> Code;
-    group_end = c"ncclGroupEnd": fn() -> Code;
-    all_reduce = c"ncclAllReduce": fn(u64, u64, usize, c_int, c_int, RawComm, Stream) -> Code;
-    reduce_scatter = c"ncclReduceScatter": fn(u64, u64, usize, c_int, c_int, RawComm, Stream) -> Code;
-    reduce = c"ncclReduce": fn(u64, u64, usize, c_int, c_int, c_int, RawComm, Stream) -> Code;
-    all_gather = c"ncclAllGather": fn(u64, u64, usize, c_int, RawComm, Stream) -> Code;
-    broadcast = c"ncclBroadcast": fn(u64, u64, usize, c_int, c_int, RawComm, Stream) -> Code;
-    send = c"ncclSend": fn(u64, usize, c_int, c_int, RawComm, Stream) -> Code;
-    recv = c"ncclRecv": fn(u64, usize, c_int, c_int, RawComm, Stream) -> Code;
+    version = "ncclGetVersion": fn(*mut c_int) -> Code;
+    error_string = "ncclGetErrorString": fn(Code) -> *const c_char;
+    last_error = "ncclGetLastError": fn(RawComm) -> *const c_char;
+    unique_id = "ncclGetUniqueId": fn(*mut UniqueId) -> Code;
+    init_rank = "ncclCommInitRankConfig": fn(*mut RawComm, c_int, UniqueId, c_int, *mut Config) -> Code;
+    split = "ncclCommSplit": fn(RawComm, c_int, c_int, *mut RawComm, *mut Config) -> Code;
+    destroy = "ncclCommDestroy": fn(RawComm) -> Code;
+    abort = "ncclCommAbort": fn(RawComm) -> Code;
+    async_error = "ncclCommGetAsyncError": fn(RawComm, *mut Code) -> Code;
+    group_start = "ncclGroupStart": fn() -> Code;
+    group_end = "ncclGroupEnd": fn() -> Code;
+    all_reduce = "ncclAllReduce": fn(u64, u64, usize, c_int, c_int, RawComm, Stream) -> Code;
+    reduce_scatter = "ncclReduceScatter": fn(u64, u64, usize, c_int, c_int, RawComm, Stream) -> Code;
+    reduce = "ncclReduce": fn(u64, u64, usize, c_int, c_int, c_int, RawComm, Stream) -> Code;
+    all_gather = "ncclAllGather": fn(u64, u64, usize, c_int, RawComm, Stream) -> Code;
+    broadcast = "ncclBroadcast": fn(u64, u64, usize, c_int, c_int, RawComm, Stream) -> Code;
+    send = "ncclSend": fn(u64, usize, c_int, c_int, RawComm, Stream) -> Code;
+    recv = "ncclRecv": fn(u64, usize, c_int, c_int, RawComm, Stream) -> Code;
 }
 
 impl Library {
@@ -75,21 +100,15 @@ impl Library {
     fn load() -> Result<Self, String> {
         // The versioned name comes first, so that we share an NCCL that is loaded already.
         // SAFETY: loading NCCL runs only its own initialisers.
-        let open = |name: &CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
-        let mut handle = open(c"libnccl.so.2");
-        if handle.is_null() {
-            // SAFETY: the call before failed, so there is a message.
-            let why = unsafe { text(libc::dlerror()) };
-            handle = open(c"libnccl.so");
-            if handle.is_null() {
-                return Err(format!("install NCCL, or add its folder to LD_LIBRARY_PATH ({why})"));
-            }
-        }
+        let open = |name: &str| unsafe { libloading::Library::new(name) };
+        let nccl = open("libnccl.so.2").or_else(|error| open("libnccl.so").map_err(|_| error));
+        let nccl = nccl.map_err(|error| {
+            let why = std::error::Error::source(&error).unwrap_or(&error);
+            format!("install NCCL, or add its folder to LD_LIBRARY_PATH ({why})")
+        })?;
         let too_old = |why| format!("it needs NCCL 2.18 or later, but this one {why}");
-        // SAFETY: the handle is never closed.
-        let library = unsafe { Self::resolve(handle) };
-        let library =
-            library.map_err(|name| too_old(format!("lacks {}", name.to_string_lossy())))?;
+        let library = Self::resolve(Box::leak(Box::new(nccl)));
+        let library = library.map_err(|name| too_old(format!("lacks {name}")))?;
         let mut version = 0;
         // SAFETY: the pointer is valid.
         unsafe { (library.version)(&mut version) };
@@ -98,7 +117,7 @@ impl Library {
 
     #[inline]
     pub(super) fn check(&self, what: &str, code: Code) -> Result<(), Error> {
-        if code == 0 { Ok(()) } else { Err(self.describe(what, code)) }
+        if code == 0 || code == IN_PROGRESS { Ok(()) } else { Err(self.describe(what, code)) }
     }
 
     #[cold]

@@ -6,26 +6,21 @@ mod handle;
 mod library;
 mod rendezvous;
 
-use std::ffi::c_int;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::Communicator;
-use collscope_profiler::gpu::driver::{Stream, sys};
+use collscope_profiler::gpu::driver::{Stream, status};
 use zerocopy::IntoBytes;
 
 use self::calls::{Caller, is_native};
-use self::handle::{Handle, in_background};
+use self::handle::{Deadline, Handle};
 pub(crate) use self::library::Library;
-use self::library::UniqueId;
 use crate::cuda::{Allocation, Crowd, DeviceMemory, Engine, Gpu, Queue, Submission, span};
 use crate::transport::{Completion, Identity, Memory, Place, Request, Setup, Transport, downcast};
 use crate::{Algo, Backend, Comm, Error, ErrorKind};
-
-const NO_COLOR: c_int = -1;
 
 impl Comm {
     /// A new `ncclUniqueId`, for one rank to make and send to the others.
@@ -43,15 +38,9 @@ pub(crate) fn connect(setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
     let global_rank = setup.global_rank.unwrap_or(rank);
     let crowd = if setup.threads { size } else { 1 };
     let origin = Origin { gpu, crowd, stream: setup.stream, timeout: setup.connect_timeout };
-    let (handle, members) = origin.within_timeout(&setup.name, move || {
-        let (mut raw, id) = (ptr::null_mut(), UniqueId { internal: id.map(|byte| byte as _) });
-        // SAFETY: the pointer is valid, and the GPU's context is current.
-        let handle = unsafe {
-            let code = (library.init_rank)(&mut raw, size as c_int, id, rank as c_int);
-            library.check("ncclCommInitRank", code)?;
-            Handle::new(library, gpu, raw)
-        };
-        let members = gather(&handle, gpu, size, [global_rank.into()])?;
+    let (handle, members) = origin.set_up(&setup.name, |deadline| {
+        let handle = Handle::connect(gpu, id, (rank, size), deadline)?;
+        let members = gather(&handle, size, [global_rank.into()], deadline)?;
         Ok((handle, members.into_iter().map(|[member]| member as u32).collect()))
     })?;
     Nccl::open(origin, handle, &setup.name, stable_hash(&id), rank, members)
@@ -63,31 +52,36 @@ fn stable_hash(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
-/// An allgather that leaves no record. It blocks with no timeout.
+/// An allgather that leaves no record. If it fails, the communicator is aborted.
 fn gather<const N: usize>(
     handle: &Handle,
-    gpu: &'static Gpu,
     size: u32,
     mine: [i64; N],
+    deadline: Deadline<'_>,
 ) -> Result<Vec<[i64; N]>, Error> {
-    let mut all = vec![[0; N]; size as usize];
+    let (library, gpu, mut all) = (handle.library, handle.gpu, vec![[0; N]; size as usize]);
     let (own, whole) = (size_of_val(&mine), size_of_val(all.as_slice()));
     let memory = Allocation::private(gpu, own + whole)?;
     let (input, output) = (memory.address(), memory.address() + own as u64);
-    let (library, bytes, stream) = (handle.library, DType::U8.code().into(), Stream::create()?);
-    // SAFETY: the memory has room for the input and the output, and the stream is ours.
-    unsafe {
-        let gathered = gpu.upload(Some(stream), input, mine.as_ptr().cast(), own).and_then(|()| {
-            let (comm, _alive) = handle.lock()?;
-            let code = (library.all_gather)(input, output, own, bytes, comm, stream.raw().cast());
-            library.check("ncclAllGather", code)
-        });
-        let waited = stream.synchronize();
-        sys::cuStreamDestroy_v2(stream.raw());
-        gathered.and(waited.map_err(Error::from))?;
-        gpu.download(all.as_mut_ptr().cast(), output, whole)?;
+    let (bytes, stream) = (DType::U8.code().into(), Stream::create()?);
+    // SAFETY: the memory has room for the input and the output, and the communicator is locked.
+    let mut run = || unsafe {
+        gpu.upload(Some(stream), input, mine.as_ptr().cast(), own)?;
+        let (comm, _alive) = handle.lock()?;
+        let code = (library.all_gather)(input, output, own, bytes, comm, stream.raw().cast());
+        library.check("ncclAllGather", code)?;
+        handle.wait_until(deadline, || Ok(stream.is_idle()?))?;
+        gpu.download(all.as_mut_ptr().cast(), output, whole)
+    };
+    if let Err(error) = run() {
+        handle.abort(error.clone());
+        // NCCL may use the memory and the stream until the abort is over.
+        std::mem::forget(memory);
+        return Err(error);
     }
-    handle.cause().map_or(Ok(all), Err)
+    // SAFETY: the stream is ours, and idle.
+    unsafe { status!(cuStreamDestroy_v2(stream.raw())) };
+    Ok(all)
 }
 
 /// What a communicator shares with those split from it.
@@ -100,16 +94,15 @@ struct Origin {
 }
 
 impl Origin {
-    /// NCCL waits for absent ranks for ever while it sets up.
-    fn within_timeout<T: Send + 'static>(
+    /// Gives `work` the GPU's context, and the time within which all ranks must join.
+    fn set_up<T>(
         self,
         name: &str,
-        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+        work: impl FnOnce(Deadline<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        in_background(self.gpu, work).recv_timeout(self.timeout).unwrap_or_else(|_| {
-            let message = format!("not every rank joined {name:?} within {}", span(self.timeout));
-            Err(Error::new(ErrorKind::Timeout, message))
-        })
+        let _inside = self.gpu.context.enter_beside_captures()?;
+        let message = &|| format!("not every rank joined {name:?} within {}", span(self.timeout));
+        work(Deadline { since: Instant::now(), timeout: self.timeout, message })
     }
 }
 
@@ -190,8 +183,14 @@ impl Nccl {
                 let caller = Caller { rank, size, barrier_word: nccl.barrier_word.address() };
                 calls::issue(library, *comm, caller, request, at)
             });
-            issued.and(library.check("ncclGroupEnd", (library.group_end)()))
+            issued.and(library.check("ncclGroupEnd", (library.group_end)()))?;
         }
+        // The first use of an algorithm or of a peer connects, and so waits for the other ranks.
+        let since = Instant::now();
+        ops.iter().try_for_each(|(nccl, request, _)| {
+            let message = &|| nccl.queue.timeout_message(request.kind, request.timeout());
+            nccl.handle.wait_until_ready(Deadline { since, timeout: request.timeout(), message })
+        })
     }
 
     fn submit(&self, request: &Request<'_>, done: Option<Completion>) -> Result<(), Error> {
@@ -274,25 +273,17 @@ impl Transport for Nccl {
         // NCCL splits only a communicator that has nothing in flight.
         self.queue.synchronize()?;
         let number = self.splits.fetch_add(1, Ordering::Relaxed);
-        let (parent, gpu, color) = (self.handle.clone(), self.origin.gpu, color.map(i64::from));
         let Identity { id, rank, size, .. } = self.identity;
-        let part = self.origin.within_timeout(name, move || {
-            let wishes = gather(&parent, gpu, size, [color.unwrap_or(-1), key])?;
+        let color = color.map(i64::from);
+        let part = self.origin.set_up(name, |deadline| {
+            let wishes = gather(&self.handle, size, [color.unwrap_or(-1), key], deadline)?;
             let mut ranks: Vec<_> =
                 (0..size).filter(|&r| Some(wishes[r as usize][0]) == color).collect();
             ranks.sort_by_key(|&rank| wishes[rank as usize][1]);
             // NCCL's colors and keys are narrower than ours, so it gets the outcome instead.
-            let new_rank = ranks.iter().position(|&member| member == rank).unwrap_or(0);
-            let leader = ranks.first().map_or(NO_COLOR, |&leader| leader as c_int);
-            let (library, mut raw) = (parent.library, ptr::null_mut());
-            let (comm, _alive) = parent.lock()?;
-            // SAFETY: the parent is locked, and the new communicator is ours.
-            unsafe {
-                let code =
-                    (library.split)(comm, leader, new_rank as c_int, &mut raw, ptr::null_mut());
-                library.check("ncclCommSplit", code)?;
-                Ok(color.map(|_| (Handle::new(library, gpu, raw), new_rank as u32, ranks)))
-            }
+            let new_rank = ranks.iter().position(|&member| member == rank).unwrap_or(0) as u32;
+            let part = self.handle.split(ranks.first().copied(), new_rank, deadline)?;
+            Ok(part.map(|handle| (handle, new_rank, ranks)))
         });
         let part = part.inspect_err(|error| self.queue.abort(error.clone()))?;
         let Some((handle, rank, ranks)) = part else { return Ok(None) };

@@ -31,8 +31,8 @@ pub(super) fn unique_id(library: &Library, setup: &Setup) -> Result<Id, Error> {
         return Ok(*ids.first_chunk().expect("rank 0's"));
     };
     let folder = folder.join(format!("nccl-{:016x}.tmp", stable_hash(job_key(setup).as_bytes())));
-    let meeting = Meeting { folder, size, timeout: setup.connect_timeout, since: Instant::now() };
-    if rank == 0 { meeting.publish(&own).map(|()| own) } else { meeting.fetch(rank) }
+    let store = FileStore { folder, size, timeout: setup.connect_timeout, since: Instant::now() };
+    if rank == 0 { store.publish(&own).map(|()| own) } else { store.fetch(rank) }
 }
 
 /// `None` if the ranks can meet in this machine's memory.
@@ -57,21 +57,25 @@ fn job_key(setup: &Setup) -> String {
     let parent = || format!("parent-{}", std::os::unix::process::parent_id());
     let local = setup.launcher.as_ref().map_or_else(parent, |launcher| launcher.local_key());
     let rest = setup.rendezvous.strip_prefix(&local).unwrap_or(&setup.rendezvous);
-    format!("{}{rest}", setup.profiler.config().run_id.as_deref().unwrap_or_default())
+    let run = &setup.profiler.config().run_id;
+    // A launcher's run id has the count of restarts, which torchrun keeps for each machine.
+    let launcher = setup.launcher.as_ref().filter(|launcher| launcher.run_id() == *run);
+    let job = launcher.map_or(run, |launcher| &launcher.job);
+    format!("{}{rest}", job.as_deref().unwrap_or_default())
 }
 
-/// A meeting in a folder that may hold the files of an earlier run.
+/// A rendezvous in a folder that may hold the files of an earlier run.
 ///
 /// Each rank leaves a file with a random number. Rank 0 writes the id along with the numbers it has
 /// seen, and a rank believes only an id that comes with its own. It then removes its file.
-struct Meeting {
+struct FileStore {
     folder: PathBuf,
     size: u32,
     timeout: Duration,
     since: Instant,
 }
 
-impl Meeting {
+impl FileStore {
     fn publish(&self, id: &Id) -> Result<(), Error> {
         let mut seen = BTreeMap::new();
         let result = loop {

@@ -382,9 +382,10 @@ fn replays_compute_and_get_the_same_numbers_on_every_rank() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn device_memory_is_given_back() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let job = Job::new(Backend::Cuda, 2);
     drop(job.connect());
     let before = driver.device_bytes();

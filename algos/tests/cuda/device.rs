@@ -6,7 +6,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use collscope_profiler::gpu::driver::{Context, Entered, Kernel, Mapped, Stream, call, sys};
+use collscope_profiler::gpu::driver::{
+    Context, Entered, Kernel, Mapped, Stream, call, status, sys,
+};
 
 /// Makes device 0's primary context current.
 pub fn enter() -> Entered {
@@ -113,7 +115,7 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: it is ours.
-        unsafe { sys::cuGraphExecDestroy(self.0 as _) };
+        unsafe { status!(cuGraphExecDestroy(self.0 as _)) };
     }
 }
 

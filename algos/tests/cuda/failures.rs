@@ -232,9 +232,10 @@ fn a_replay_that_overlaps_another_op_is_an_error() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn a_failed_launch_reaches_the_peers_and_spares_the_op_before() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let comms = Job::new(Backend::Cuda, 2).unprofiled().connect();
     let start =
         |comm: &Comm| comm.start(vec![1], |it| Call::all_reduce(InPlace, it, ReduceOp::Sum));
@@ -250,9 +251,10 @@ fn a_failed_launch_reaches_the_peers_and_spares_the_op_before() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn a_fault_on_the_gpu_is_an_error_not_a_timeout() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let job = Job::new(Backend::Cuda, 2);
     let comms = job.connect();
     comms[0].barrier().unwrap();
@@ -265,9 +267,10 @@ fn a_fault_on_the_gpu_is_an_error_not_a_timeout() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn a_driver_error_while_connecting_fails_every_rank_and_running_out_of_memory_does_not() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let job = Job::new(Backend::Cuda, 2);
     for function in [c"cuMemAlloc_v2", c"cuStreamCreate", c"cuEventCreate", c"cuMemsetD8Async"] {
         driver.fail_next(function, 2);
@@ -279,6 +282,15 @@ fn a_driver_error_while_connecting_fails_every_rank_and_running_out_of_memory_do
         assert!(error.to_string().contains("allocate"), "{error}");
         finish(&comm, sum(&mut comm.alloc(10).unwrap(), 10)).unwrap();
     });
+}
+
+#[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
+fn an_error_that_cuda_12_0_does_not_know_is_reported_by_its_number() {
+    let _gpu = gpu();
+    standin::required().fail_next(c"cuStreamCreate", 226);
+    let error = Job::new(Backend::Cuda, 1).builder().connect_threads(1).unwrap_err();
+    assert!(error.to_string().contains("cuStreamCreate failed with error 226"), "{error}");
 }
 
 #[test]

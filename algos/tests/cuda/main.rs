@@ -1,7 +1,7 @@
 //! GPU timing and the `cuda` and `nccl` backends.
 //!
-//! These run on stand-ins for the CUDA driver and for NCCL, which they compile on first use. With
-//! `GPU_TESTS=real` they use the machine's own, and pass over what needs an injected fault.
+//! These run on stand-ins for the CUDA driver and for NCCL, which they compile on first use. Built
+//! with `--cfg real_gpu` they use the machine's own, and those that inject faults are ignored.
 
 #![cfg(feature = "nccl")]
 

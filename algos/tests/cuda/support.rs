@@ -113,6 +113,14 @@ impl Job {
         builder.rank(*rank, self.size).name(name).connect().unwrap()
     }
 
+    /// Waits until every process has got to the point of this name.
+    pub fn barrier(&self, name: &str) {
+        let (rank, folder) = self.process.as_ref().expect("a job of processes");
+        let marker = |rank| folder.join(format!("{name}-{rank}"));
+        std::fs::write(marker(*rank), "").unwrap();
+        eventually(|| (0..self.size).all(|rank| marker(rank).exists()));
+    }
+
     pub fn shared_folder(&self) -> PathBuf {
         self.process.as_ref().expect("a job of processes").1.clone()
     }
@@ -151,6 +159,8 @@ pub fn in_processes(test: &str, size: u32, body: impl FnOnce(Job)) -> Vec<ExitSt
         let mut command = Command::new(env::current_exe().unwrap());
         command.args([test, "--exact", "--nocapture"]).stdout(process::Stdio::null());
         command.env("GPU_TEST_RANK", rank.to_string()).env("GPU_TEST_FOLDER", folder.path());
+        // NCCL takes ranks on one GPU only if they seem to be on different hosts.
+        command.env("NCCL_HOSTID", format!("host{rank}"));
         command.env("TMPDIR", folder.path()).spawn().unwrap()
     };
     let ranks: Vec<_> = (0..size).map(start).collect();

@@ -128,6 +128,41 @@ fn overhead(ranks: u32, scale: &Scale) {
     }
 }
 
+/// What a `GpuTimer` adds to kernels that know nothing of it, on the stream and on the host.
+fn timer_overhead(length: Duration, scale: &Scale) {
+    let job = || Job::new(Backend::Cuda, 1);
+    let jobs = [job().unprofiled(), job().weight(100), job().weight(1)];
+    let (spinner, _inside) = (Spinner::get(), device::enter());
+    let stream = Stream::create().unwrap();
+    let timers = jobs.each_ref().map(|job| {
+        let comm = job.profiler.communicator(CommInfo::new("outside", 1, 0, 1)).register();
+        GpuTimer::new(&comm).unwrap()
+    });
+    // So few that no launch waits for room on the stream.
+    let calls = scale.batch.div_ceil(10);
+    let mut times = [(); 3].map(|()| (Vec::new(), Vec::new()));
+    for turn in 0..3 * (9 * scale.rounds + 1) {
+        let (variant, since) = ((turn + turn / 3) % 3, Instant::now());
+        let each_us = || since.elapsed().as_secs_f64() * 1e6 / calls as f64;
+        for _ in 0..calls {
+            // SAFETY: the stream is never destroyed.
+            let op = unsafe { timers[variant].begin(Op::barrier(), stream.raw() as u64) };
+            spinner.spin(stream, length);
+            op.end();
+        }
+        times[variant].0.push(each_us());
+        stream.synchronize().unwrap();
+        times[variant].1.push(each_us());
+        jobs[variant].profiler.flush();
+    }
+    let [off, sparse, dense] = times.map(|(host, gpu)| (median(host), median(gpu)));
+    for (weight, on) in [(100, sparse), (1, dense)] {
+        let measured =
+            format!("{:+.2} us on the GPU, {:+.2} on the host", on.1 - off.1, on.0 - off.0);
+        row(format!("weight {weight}, timer on a {length:?} kernel"), measured, "", None);
+    }
+}
+
 fn accuracy(length: Duration, scale: &Scale) {
     let (job, spinner, _inside) = (Job::new(Backend::Cuda, 1), Spinner::get(), device::enter());
     let comm = job.profiler.communicator(CommInfo::new("outside", 1, 0, 1)).register();
@@ -166,5 +201,6 @@ fn print_table() {
     println!("|{:-<42}|{:-<40}|{:-<14}|{:-<8}|", "", "", "", "");
     [2, 4, 8].into_iter().for_each(|ranks| bandwidth(ranks, &scale));
     [2, 4, 8].into_iter().for_each(|ranks| overhead(ranks, &scale));
+    timer_overhead(Duration::from_micros(20), &scale);
     [20, 200, 2000].into_iter().for_each(|us| accuracy(Duration::from_micros(us), &scale));
 }

@@ -78,9 +78,10 @@ fn a_sample_separates_time_queued_from_time_running() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn only_sampled_ops_record_timed_events_and_no_op_waits() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let library = Library::new(job(10));
     let gate = library.spinner.block(library.stream);
     let calls = || (driver.calls(c"timed record"), driver.blocking_calls_on_this_thread());
@@ -107,9 +108,10 @@ fn an_empty_pool_drops_samples_counts_them_and_refills() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn times_follow_the_hosts_clock_when_the_gpus_has_drifted() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let library = Library::new(job(1));
     library.reduce(Duration::ZERO);
     samples(&library.finish().profiler);
@@ -276,9 +278,10 @@ fn a_failed_or_forgotten_launch_is_recorded_as_such() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn a_driver_error_costs_one_sample_or_one_result() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let library = Library::new(job(1));
     let faults = [
         (c"cuEventRecord", 999),
@@ -298,9 +301,10 @@ fn a_driver_error_costs_one_sample_or_one_result() {
 }
 
 #[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn a_fault_on_the_gpu_fails_the_ops_in_flight() {
     let _gpu = gpu();
-    let Some(driver) = standin::get() else { return };
+    let driver = standin::required();
     let library = Library::new(job(1));
     let gate = library.spinner.block(library.stream);
     library.reduce(MS);

@@ -75,6 +75,20 @@ fn bench_checks_its_results_with_ranks_as_processes_and_as_threads() {
 }
 
 #[test]
+fn nccl_ranks_meet_although_torchrun_has_restarted_only_one_machine() {
+    let dir = tempfile::tempdir().unwrap();
+    let ranks = ["0", "1"].map(|rank| {
+        let mut bench = on_standins("bench --backend nccl -e 8 -n 1 -w 1");
+        bench.envs([("RANK", rank), ("TORCHELASTIC_RESTART_COUNT", rank), ("WORLD_SIZE", "2")]);
+        bench.envs([("LOCAL_RANK", "0"), ("LOCAL_WORLD_SIZE", "1")]);
+        bench.envs([("TORCHELASTIC_RUN_ID", "job"), ("COLLSCOPE_CONNECT_TIMEOUT", "20s")]);
+        bench.env("COLLSCOPE_RENDEZVOUS_DIR", dir.path());
+        std::thread::spawn(move || finish(&mut bench, 0))
+    });
+    ranks.into_iter().for_each(|rank| drop(rank.join().unwrap()));
+}
+
+#[test]
 fn the_demo_records_every_op_and_its_calls_replay() {
     let dir = tempfile::tempdir().unwrap();
     let mut demo = on_standins("demo --backend cuda --ranks 2 --steps 1 --timeout 60s --out");

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use super::GpuError;
 use super::clock::Clock;
-use super::driver::{Context, Kernel, Stream, check, sys};
+use super::driver::{Context, Kernel, Stream, check, status, sys};
 use super::log::Log;
 
 pub(super) struct Device {
@@ -67,10 +67,10 @@ impl Device {
     /// The address must be that of a mark.
     #[inline]
     pub unsafe fn mark(&self, stream: Stream, address: u64, token: u32) -> Result<(), GpuError> {
-        let unsupported = sys::CUresult::CUDA_ERROR_NOT_SUPPORTED;
+        let unsupported = sys::CUresult::CUDA_ERROR_NOT_SUPPORTED as i32;
         // SAFETY: the caller's promise. The kernel takes the address and the value.
         unsafe {
-            match sys::cuStreamWriteValue32_v2(stream.raw(), address, token, 0) {
+            match status!(cuStreamWriteValue32_v2(stream.raw(), address, token, 0)) {
                 result if result == unsupported => {
                     self.mark.launch(stream, (1, 1), &[address, token.into()])
                 }

@@ -90,6 +90,7 @@ EXPORT int cuGetErrorName(int error, const char** name) {
         case OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; break;
         case NO_DEVICE: *name = "CUDA_ERROR_NO_DEVICE"; break;
         case 700: *name = "CUDA_ERROR_ILLEGAL_ADDRESS"; break;
+        case 226: return *name = nullptr, INVALID_VALUE;
         default: *name = "CUDA_ERROR_OTHER";
     }
     return OK;

@@ -12,11 +12,15 @@ pub struct StandIn {
     nccl: usize,
 }
 
-/// `None` if `GPU_TESTS=real` asks for the machine's own driver and NCCL.
+/// `None` if the tests are built for the machine's own driver and NCCL.
 pub fn get() -> Option<&'static StandIn> {
-    static STAND_IN: OnceLock<Option<StandIn>> = OnceLock::new();
-    let real = || std::env::var_os("GPU_TESTS").is_some_and(|value| value == "real");
-    STAND_IN.get_or_init(|| (!real()).then(load)).as_ref()
+    static STAND_IN: OnceLock<StandIn> = OnceLock::new();
+    (!cfg!(real_gpu)).then(|| STAND_IN.get_or_init(load))
+}
+
+/// For a test that is ignored on a real GPU.
+pub fn required() -> &'static StandIn {
+    get().expect("this test needs the stand-ins")
 }
 
 fn load() -> StandIn {
@@ -71,6 +75,10 @@ impl StandIn {
 
     pub fn fail_next_nccl_call(&self, error: i32) {
         control!(self.nccl, c"standin_fail_next_nccl_call", (error => i32) -> ())
+    }
+
+    pub fn live_nccl_comms(&self) -> i32 {
+        control!(self.nccl, c"standin_live_nccl_comms", () -> i32)
     }
 
     pub fn set_nccl_async_error(&self, error: i32) {

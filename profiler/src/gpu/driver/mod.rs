@@ -1,88 +1,23 @@
-//! The CUDA driver, through cudarc's raw bindings, with errors in place of their panics.
+//! The CUDA driver's contexts, streams, events and kernels.
 //!
 //! cudarc's safe layer is not used: it synchronizes in calls that must not wait, and gives every
 //! allocation events of its own.
 
-use std::ffi::{CStr, c_char, c_void};
+mod calls;
+
+use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 
 pub use cudarc::driver::sys;
 
-use super::GpuError;
-
-/// Makes a driver call, and names it in the error. It needs an `unsafe` block.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! cuda_call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::gpu::driver::check(
-            stringify!($function),
-            $crate::gpu::driver::sys::$function($($argument),*),
-        )
-    };
-}
-pub use cuda_call as call;
-
-/// The oldest driver that has every function we call, and can compile our PTX.
-const OLDEST_DRIVER: i32 = 12_000;
-const NOT_READY: i32 = sys::CUresult::CUDA_ERROR_NOT_READY as i32;
-
-/// Turns the result of a call into an error that names it.
-#[inline]
-pub fn check(function: &str, result: sys::CUresult) -> Result<(), GpuError> {
-    if result as i32 == 0 { Ok(()) } else { Err(describe(function, result)) }
-}
-
-#[cold]
-fn describe(function: &str, result: sys::CUresult) -> GpuError {
-    let text = |get: unsafe fn(sys::CUresult, *mut *const c_char) -> sys::CUresult| {
-        let mut text = ptr::null();
-        // SAFETY: the driver leaves null or a static string.
-        unsafe {
-            get(result, &mut text);
-            if text.is_null() { "unknown".into() } else { CStr::from_ptr(text).to_string_lossy() }
-        }
-    };
-    let (name, meaning) = (text(sys::cuGetErrorName), text(sys::cuGetErrorString));
-    GpuError::new(result as i32, format!("{function} failed with {name} ({meaning})"))
-}
+pub use self::calls::{Symbol, Wrapper, call, check, load, status};
+use super::error::GpuError;
 
 /// The result of a query, to which "not ready" is an answer.
-fn ready(function: &str, result: sys::CUresult) -> Result<bool, GpuError> {
-    if result as i32 == NOT_READY { Ok(false) } else { check(function, result).map(|()| true) }
-}
-
-/// Loads and initialises the driver. Until this succeeds, any other call may panic.
-pub fn load() -> Result<(), GpuError> {
-    static LOADED: OnceLock<Result<(), GpuError>> = OnceLock::new();
-    LOADED.get_or_init(load_once).clone()
-}
-
-fn load_once() -> Result<(), GpuError> {
-    // SAFETY: loading the driver runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(GpuError::new(0, "no NVIDIA driver is installed (libcuda.so.1 was not found)"));
-    }
-    for name in ["cuInit", "cuDriverGetVersion", "cuGetErrorName", "cuGetErrorString"] {
-        // SAFETY: the symbol is looked up, not used.
-        if unsafe { sys::culib().get::<*const c_void>(name.as_bytes()) }.is_err() {
-            return Err(GpuError::new(0, format!("libcuda is not a CUDA driver: it lacks {name}")));
-        }
-    }
-    let mut version = 0;
-    // SAFETY: neither call needs a context.
-    unsafe {
-        call!(cuInit(0))?;
-        call!(cuDriverGetVersion(&mut version))?;
-    }
-    if version < OLDEST_DRIVER {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
-        let message = format!("the NVIDIA driver is for CUDA {major}.{minor}; 12.0 is the oldest");
-        return Err(GpuError::new(0, message));
-    }
-    Ok(())
+fn ready(function: &str, code: i32) -> Result<bool, GpuError> {
+    let not_ready = sys::CUresult::CUDA_ERROR_NOT_READY as i32;
+    if code == not_ready { Ok(false) } else { check(function, code).map(|()| true) }
 }
 
 /// A context that is never destroyed while we use it.
@@ -161,7 +96,7 @@ impl Drop for Entered {
     fn drop(&mut self) {
         if self.pushed {
             // SAFETY: it pops what `enter` pushed on this thread.
-            unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+            unsafe { status!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
         }
     }
 }
@@ -173,7 +108,7 @@ pub struct Relaxed(sys::CUstreamCaptureMode, PhantomData<*const ()>);
 impl Drop for Relaxed {
     fn drop(&mut self) {
         // SAFETY: the pointer is valid.
-        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+        unsafe { status!(cuThreadExchangeStreamCaptureMode(&mut self.0)) };
     }
 }
 
@@ -216,7 +151,7 @@ impl Stream {
     /// Whether all its work is done. A kernel's fault anywhere in the context shows as an error.
     pub fn is_idle(self) -> Result<bool, GpuError> {
         // SAFETY: the stream is alive.
-        ready("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
+        ready("cuStreamQuery", unsafe { status!(cuStreamQuery(self.raw())) })
     }
 
     /// Waits for all its work.
@@ -262,7 +197,7 @@ impl Event {
     /// Never waits.
     pub fn is_done(&self) -> Result<bool, GpuError> {
         // SAFETY: the event is alive.
-        ready("cuEventQuery", unsafe { sys::cuEventQuery(self.0 as _) })
+        ready("cuEventQuery", unsafe { status!(cuEventQuery(self.0 as _)) })
     }
 
     /// The time from `origin`, which may be negative. Both must be done; it never waits.
@@ -277,7 +212,7 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: we own the event. The driver lets a pending one finish first.
-        unsafe { sys::cuEventDestroy_v2(self.0 as _) };
+        unsafe { status!(cuEventDestroy_v2(self.0 as _)) };
     }
 }
 
