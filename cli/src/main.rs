@@ -9,8 +9,10 @@ mod export;
 mod input;
 mod launch;
 mod output;
+mod paths;
 mod replay;
 mod report;
+mod run;
 
 use std::process::ExitCode;
 
@@ -20,6 +22,7 @@ use output::Exit;
 
 const EXAMPLES: &str = "\
 Examples:
+  collscope run -- mpirun -np 4 ./app             profile an unmodified job
   collscope demo                                  profile a small training loop
   collscope demo --fault skip --out hung          make it hang, keeping the records
   collscope analyze hung                          name the rank that hung it
@@ -37,6 +40,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Args),
     Demo(demo::Args),
     Bench(bench::Args),
     Config(config::Args),
@@ -46,12 +50,15 @@ enum Command {
     Set(control::SetArgs),
     Replay(replay::Args),
     Export(export::Args),
+    Paths(paths::Args),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     output::log_to_stderr();
     let result = match cli.command {
+        Command::Run(args) => run::run(args),
+        Command::Paths(args) => paths::run(args),
         Command::Demo(args) => demo::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Config(args) => config::run(args),

@@ -10,6 +10,15 @@ const SLURM_SPECIAL_STEPS: u32 = 0xffff_fff0;
 
 const MOST_RANKS: u32 = 1 << 20;
 
+/// Set by `collscope run` to an id of its own.
+pub const SUPERVISOR_VARIABLE: &str = "COLLSCOPE_SUPERVISOR";
+
+/// The id of the `collscope run` that watches this process, if one does.
+pub fn supervisor() -> Option<String> {
+    let is_id = |id: &String| id.len() <= 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    std::env::var(SUPERVISOR_VARIABLE).ok().filter(|id| !id.is_empty()).filter(is_id)
+}
+
 /// The program that started this process as one rank of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -19,7 +19,7 @@ pub use choice::{Policy, RecordMode, parse_allgather_algo, parse_allreduce_algo}
 pub use collscope_sampling::{SamplingMode, SamplingRegistry};
 pub use config::{Config, Entry};
 pub use error::{ConfigError, Origin};
-pub use launcher::{Launcher, LauncherKind};
+pub use launcher::{Launcher, LauncherKind, SUPERVISOR_VARIABLE, supervisor};
 pub use parse::{check_dump_template, parse_duration, parse_size};
 pub use ranks::RankSet;
 pub use settings::Value;

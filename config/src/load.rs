@@ -7,7 +7,7 @@ use crate::settings::{ALIASES, LIBRARY_VARIABLES, SETTINGS};
 use crate::{Launcher, file, launcher, parse, parse_allgather_algo};
 
 /// `COLLSCOPE_*` variables that are not settings.
-const OTHER_VARIABLES: [&str; 4] = ["config", "rank", "world_size", "job"];
+const OTHER_VARIABLES: [&str; 5] = ["config", "rank", "world_size", "job", "supervisor"];
 
 impl Config {
     /// Reads the TOML file that `COLLSCOPE_CONFIG` names, if any, and then the environment.

@@ -88,7 +88,8 @@ pub(crate) fn thread_id() -> u64 {
     THREAD_ID.get()
 }
 
-pub(crate) fn host_name() -> String {
+/// This host's name, fit for a file's.
+pub fn host_name() -> String {
     let mut name = [0u8; 256];
     // SAFETY: the buffer has the length given.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };

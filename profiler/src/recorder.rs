@@ -73,7 +73,11 @@ impl Recorder {
             HEADER_WORDS + Anchors::WORDS + NAME_WORDS + SampleRing::words(capacity) + 64;
         let pid = std::process::id();
         let nonce = RandomState::new().hash_one((clock.anchor(), pid, &host));
-        let path = dir.map(|dir| dir.join(format!("{host}-{pid}-{:08x}.record", nonce as u32)));
+        // By this `collscope run` finds its own processes' records without opening the others.
+        let supervisor =
+            collscope_config::supervisor().map_or(String::new(), |id| format!("-{id}"));
+        let name = format!("{host}-{pid}-{:08x}{supervisor}.record", nonce as u32);
+        let path = dir.map(|dir| dir.join(name));
 
         let mut draft = None;
         let opened = path.as_deref().map(|path| {

@@ -16,6 +16,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 pub use logger::{LogSink, add_log_sink};
 
+pub use crate::process::host_name;
 use crate::{Config, Profiler};
 
 /// What schedulers call a job whose processes no launcher has numbered.

@@ -25,7 +25,9 @@ pub(super) fn handle(shared: &Arc<Shared>, state: Arc<CommState>, incident: Inci
     shared.incidents.spawn("dump", move || {
         let request = own.files.dump_for_trouble(rank);
         drop(dumped);
-        if let Some(request) = request.filter(|_| timed_out)
+        // Under `collscope run`, that prints the verdict, and no rank reads its peers' records.
+        let is_supervised = collscope_config::supervisor().is_some();
+        if let Some(request) = request.filter(|_| timed_out && !is_supervised)
             && let Err(panic) = catch(|| desync::report(&own, request))
         {
             error!("the desync report panicked: {panic}");

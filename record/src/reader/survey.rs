@@ -92,7 +92,8 @@ pub struct Process {
     /// Its communicators, in the order of their creation.
     pub comms: Vec<CommFacts>,
     pub(super) call_log: Option<PathBuf>,
-    pub(super) run_id: Option<String>,
+    /// The id of its run, if a setting or its launcher gave one.
+    pub run_id: Option<String>,
     pub(super) pid_start: u64,
     pub(super) pid_space: u64,
     pub(super) launcher_rank: Option<u32>,

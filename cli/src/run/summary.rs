@@ -1,0 +1,144 @@
+//! What `run` prints when the job has ended: a short profile, or what went wrong.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
+use collscope_model::Job;
+use collscope_model::job::Liveness;
+use collscope_record::reader::Process;
+use collscope_report::table::{self, Column};
+use collscope_report::{View, words};
+
+use super::folder::Folder;
+use super::{Ending, console, say};
+
+const ROWS: usize = 5;
+/// How long the first rank's `run` waits for the other ranks to end.
+const PEERS: Duration = Duration::from_secs(3);
+/// An interrupted job counts as hung if a rank had waited this long. Ranks that were busy die in
+/// no particular order, and the first of them is not to blame.
+const LONG_WAIT: Duration = Duration::from_secs(2);
+
+/// `printed` is the verdict that was printed while the job ran.
+pub fn print(
+    folder: &Folder,
+    ending: &Ending,
+    rank: Option<u32>,
+    printed: Option<Verdict>,
+    outliving: &[u32],
+) {
+    let was_stopped = ending.interrupted.is_some() || ending.aborted;
+    let has_failed = !ending.status.success() && !was_stopped;
+    // Of a pipe that was closed, a shell says nothing either.
+    if has_failed && ending.status.signal() != Some(libc::SIGPIPE) {
+        let who = rank.map_or("the command".into(), |rank| format!("rank {rank}"));
+        say(&format!("{who} {}", console::describe(ending)));
+    }
+    if !outliving.is_empty() {
+        let pids: Vec<String> = outliving.iter().take(8).map(u32::to_string).collect();
+        let more = if outliving.len() > pids.len() { " ..." } else { "" };
+        say(&format!("the command left processes running: {}{more}", pids.join(" ")));
+    }
+    let dir = folder.argument();
+    let where_to_look = format!("the evidence is saved; to read it: collscope analyze {dir}");
+    if printed.is_some() && !ending.status.success() || ending.aborted {
+        return printed.into_iter().for_each(|_| say(&where_to_look));
+    }
+    if !folder.is_first() {
+        return has_failed.then(|| say(&where_to_look)).unwrap_or_default();
+    }
+
+    let own = folder.own_processes();
+    let job = load_when_ended(folder, &own);
+    let fault = job.as_ref().and_then(|job| fault(job, ending).map(|fault| (job, fault)));
+    match (fault, job.as_ref().filter(|job| job.records() > 0)) {
+        (Some((job, diagnosis)), _) if diagnosis.verdict != Verdict::Straggler => {
+            let verdict = verdict(folder, job, &diagnosis);
+            save_verdict(folder, &verdict);
+            say(&format!("{verdict}collscope: {where_to_look}"));
+        }
+        (straggler, Some(job)) => {
+            let late = straggler.map(|(_, late)| late.findings[0].summary.clone());
+            let late = late.map_or(String::new(), |late| format!("  straggler: {late}\n"));
+            say(&format!("{}{late}collscope: for more: collscope report {dir}", profile(job)));
+        }
+        (_, None) if has_failed => {
+            say(&format!("the job made no collective call; its output is in {dir}"))
+        }
+        (_, None) => say(&format!(
+            "no MPI, NCCL or PyTorch call was seen (a statically linked MPI, or an NCCL before \
+             2.27, cannot be seen); the output is saved in {dir}"
+        )),
+    }
+}
+
+fn load_when_ended(folder: &Folder, own: &[Process]) -> Option<Job> {
+    let start = Instant::now();
+    loop {
+        let job = folder.load(own)?;
+        let is_running = job.ranks().iter().any(|rank| rank.liveness == Liveness::Alive);
+        if !is_running || folder.launcher.is_none() || start.elapsed() > PEERS {
+            return Some(job);
+        }
+        thread::sleep(Duration::from_millis(50).max(start.elapsed() / 2));
+    }
+}
+
+/// The diagnosis, if it finds a fault that the signal which stopped the job did not cause.
+fn fault(job: &Job, ending: &Ending) -> Option<Diagnosis> {
+    let diagnosis = diagnose(job);
+    let had_waited = ending.interrupted.is_none_or(|signalled| {
+        let op = |rank, op: usize| job.rank(rank)?.ops.get(op);
+        let ops = diagnosis.stuck.iter().filter_map(|stuck| op(stuck.rank, stuck.op));
+        let mut waits = ops.filter_map(|op| op.started.or(op.begin));
+        waits.any(|since| Duration::from_nanos(signalled.since(since)) >= LONG_WAIT)
+    });
+    let counts = had_waited || diagnosis.verdict == Verdict::Straggler;
+    (diagnosis.verdict.is_fault() && counts).then_some(diagnosis)
+}
+
+/// The verdict as `analyze` gives it, with a warning if this folder has only some ranks' records.
+pub fn verdict(folder: &Folder, job: &Job, diagnosis: &Diagnosis) -> String {
+    let size = job.world_size().max(job.comms().iter().filter_map(|comm| comm.size).max());
+    let found = job.ranks().len();
+    match size.filter(|&size| size as usize > found && found > 0) {
+        Some(size) => format!(
+            "{diagnosis}note: only {found} of {size} ranks have a record in {}. If the hosts do not \
+             share that folder, run `collscope analyze` on the whole job's output instead.\n",
+            folder.argument()
+        ),
+        None => diagnosis.to_string(),
+    }
+}
+
+pub fn save_verdict(folder: &Folder, verdict: &str) {
+    let _ = fs::write(folder.path.join(format!("verdict-{}.txt", folder.supervisor)), verdict);
+}
+
+/// A line of totals, and the ops that took the most time.
+fn profile(job: &Job) -> String {
+    let view = View::new(job);
+    let mut text = format!("{}, {}", view.ranks(), words::counted(view.profile.totals.ops, "op"));
+    if let Some(time) = view.time_per_rank() {
+        text += &format!("; {time} in ops per rank");
+    }
+    let titles = ["size", "ops", "p50", "p99", "time"].map(Column::Figure);
+    let columns = [&[Column::Words("op"), Column::Text("on")], &titles[..]].concat();
+    let rows = view.by_cost().into_iter().take(ROWS).map(|(group, row)| {
+        let times = collscope_analysis::stats::quantiles_ns(&row.totals.latency, [0.5, 0.99]);
+        vec![
+            row.kind.op.to_string(),
+            words::group_label(job, &view.groups[group]),
+            words::size(&row.kind),
+            words::count(row.totals.ops),
+            words::duration(times.map(|times| times[0])),
+            words::duration(times.map(|times| times[1])),
+            words::percent(view.profile.share(row)),
+        ]
+    });
+    let lines = table::lines(&columns, &rows.collect::<Vec<_>>(), 96);
+    lines.iter().fold(text + "\n", |text, line| format!("{text}  {line}\n"))
+}
