@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use collscope_algos::{Algo, Backend, DType, OpKind, ReduceOp};
 use collscope_config::{parse_allgather_algo, parse_size};
 
-use super::memory::Buffers;
-use super::pattern::DTYPES;
+use collscope_replay::memory::Buffers;
+use collscope_replay::pattern::DTYPES;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -5,8 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 use collscope_algos::{Algo, Call, CallGroup, Comm, DType, Error, InPlace, OpKind, ReduceOp};
 
-use super::memory::Memory;
-use super::pattern::Pattern;
+use collscope_replay::memory::Memory;
+use collscope_replay::pattern::Pattern;
 
 /// No pattern has this element, in any type.
 const UNWRITTEN: u8 = 0x7f;

@@ -2,8 +2,6 @@
 
 mod args;
 mod case;
-pub mod memory;
-pub mod pattern;
 mod table;
 mod timing;
 
@@ -16,7 +14,7 @@ use crate::launch::{self, Plan};
 use crate::output::{self, Exit};
 pub use args::Args;
 use case::{Case, Spec};
-use memory::{Buffers, Memory};
+use collscope_replay::memory::{self, Buffers, Memory};
 use table::{Figures, Row};
 use timing::Timer;
 

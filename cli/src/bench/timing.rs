@@ -6,7 +6,7 @@ use anyhow::Result;
 use collscope_algos::{Call, Comm, DType, Label, OpKind, ReduceOp};
 
 use super::case::Case;
-use super::memory::{Buffers, Memory};
+use collscope_replay::memory::{Buffers, Memory};
 
 pub const BATCHES: usize = 11;
 /// A rank tells the others its batches' times and its wrong elements, each as two f32's bits.

@@ -4,10 +4,10 @@ use anyhow::Result;
 use collscope_algos::{Call, Comm, DType, Label, OpKind, ReduceOp};
 
 use super::fault::{self, Fault, Injection};
-use crate::bench::memory::{Buffers, Memory};
-use crate::bench::pattern::{PERIOD, Pattern};
 use crate::launch::Rank;
 use crate::output::Exit;
+use collscope_replay::memory::{Buffers, Memory};
+use collscope_replay::pattern::{PERIOD, Pattern};
 
 #[derive(Clone, Copy)]
 pub enum Op {

@@ -7,8 +7,8 @@ use anyhow::Result;
 use collscope_algos::{Algo, Backend};
 use collscope_config::{Config, parse_duration};
 
-use super::run::Options;
-use crate::bench::memory::Buffers;
+use collscope_replay::memory::Buffers;
+use collscope_replay::run::Options;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -4,15 +4,7 @@
 //! launcher. Rank 0 deals out the programs and prints the results.
 
 mod args;
-mod check;
-mod ledger;
-mod plan;
 mod prepare;
-mod program;
-mod rows;
-mod run;
-mod select;
-mod summary;
 
 use std::io::{BufWriter, Write};
 use std::os::fd::AsRawFd;
@@ -28,9 +20,9 @@ use collscope_profiler::Profiler;
 use crate::launch::{self, Plan};
 use crate::output::{self, Exit};
 pub use args::Args;
+use collscope_replay::run::{self, Crew};
+use collscope_replay::summary::{Brief, Summary};
 use prepare::{Prepared, Script, prepare};
-use run::Crew;
-use summary::{Brief, Summary};
 
 /// Tells the ranks that we start where their script is.
 const SCRIPT: &str = "_COLLSCOPE_REPLAY_SCRIPT";
@@ -131,6 +123,6 @@ fn report(args: &Args, brief: Brief, outcomes: Vec<run::Outcome>) -> Result<Exit
         bail!("rank {rank} cannot start: {error}");
     }
     let summary = Summary::of_run(brief, outcomes, args.backend.name(), !args.no_verify);
-    if args.json { summary.print_json() } else { output::print(&summary.text()) }?;
-    Ok(summary.exit())
+    if args.json { output::print_json(&summary.json()) } else { output::print(&summary.text()) }?;
+    Ok(if summary.succeeded() { Exit::Done } else { Exit::Fault })
 }

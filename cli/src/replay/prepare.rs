@@ -11,16 +11,16 @@ use collscope_report::words::{self, counted};
 use serde::{Deserialize, Serialize};
 
 use super::args::Args;
-use super::ledger::Ledger;
-use super::plan::Schedule;
-use super::program::{Demand, Program};
-use super::summary::{self, Brief, Summary};
-use super::{check, select};
 use crate::analyze::{exit_for, print_verdict};
-use crate::bench::memory;
 use crate::input::{self, Options};
 use crate::launch::Plan;
 use crate::output::{self, Exit};
+use collscope_replay::ledger::Ledger;
+use collscope_replay::memory;
+use collscope_replay::plan::Schedule;
+use collscope_replay::program::{Demand, Program};
+use collscope_replay::summary::{self, Brief, Summary};
+use collscope_replay::{check, select};
 
 /// A replay that is ready to run.
 #[derive(Serialize, Deserialize)]
@@ -64,7 +64,7 @@ pub fn prepare(args: &Args, launcher: Option<&Launcher>) -> Result<Prepared> {
     if args.check || faulty && !args.reproduce {
         let summary = Summary::of_check(brief);
         if args.json {
-            summary.print_json()?;
+            output::print_json(&summary.json())?;
         } else if print_verdict(&diagnosis)? != Exit::Fault {
             output::print(&summary.plan_text())?;
         }

@@ -12,9 +12,9 @@ use collscope_algos::{Algo, Comm, OpKind};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
-use super::ledger::Ledger;
-use super::program::{Action, Program, Timed, by_name};
-use crate::bench::memory::Buffers;
+use crate::ledger::Ledger;
+use crate::memory::Buffers;
+use crate::program::{Action, Program, Timed, by_name};
 pub use crew::Crew;
 use player::Player;
 

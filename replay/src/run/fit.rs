@@ -2,9 +2,9 @@
 
 use collscope_algos::{Algo, Comm, DType, OpKind};
 
-use crate::bench::pattern::DTYPES;
-use crate::replay::ledger::Ledger;
-use crate::replay::program::{Action, Program, Shape};
+use crate::ledger::Ledger;
+use crate::pattern::DTYPES;
+use crate::program::{Action, Program, Shape};
 
 /// Gives calls of an element type that the backend lacks another, and takes out those that it
 /// cannot make at all. Returns for each action whether it stays.

@@ -8,8 +8,8 @@ use proptest::test_runner::RngSeed;
 
 use super::Schedule;
 use super::terms::Exchange;
-use crate::replay::ledger::Ledger;
-use crate::replay::program::{Action, Demand, Pause, Program, Shape, total};
+use crate::ledger::Ledger;
+use crate::program::{Action, Demand, Pause, Program, Shape, total};
 
 /// A job under construction. Every rank's member 0 is the world.
 struct Log(JobBuilder);

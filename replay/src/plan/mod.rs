@@ -19,7 +19,7 @@ mod tests;
 use collscope_model::job::{CommId, EventKind};
 use collscope_model::{Job, OpKind};
 
-use super::ledger::Ledger;
+use crate::ledger::Ledger;
 use layout::Layout;
 use meetings::Meetings;
 use order::Order;

@@ -5,7 +5,7 @@ use collscope_model::job::{CommId, Liveness, OpRecord, OpState, Rank, Source, Ti
 use collscope_model::{Job, WorkResult};
 use rustc_hash::FxHashMap;
 
-use super::ledger::Ledger;
+use crate::ledger::Ledger;
 
 /// Whether the calls would run, and the job that this is true of.
 ///

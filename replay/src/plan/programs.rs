@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use super::Schedule;
 use super::layout::Seat;
 use super::order::Item;
-use crate::replay::ledger::Ledger;
-use crate::replay::program::{Action, Parts, Pause, Program, Shape, Split, Step, Team, Timed};
+use crate::ledger::Ledger;
+use crate::program::{Action, Parts, Pause, Program, Shape, Split, Step, Team, Timed};
 
 /// A program, and what is needed to add to it.
 #[derive(Default)]

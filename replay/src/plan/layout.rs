@@ -4,7 +4,7 @@ use collscope_model::Job;
 use collscope_model::job::{Comm, CommId, Member};
 use collscope_report::words;
 
-use crate::replay::ledger::Ledger;
+use crate::ledger::Ledger;
 
 /// A place in a communicator.
 #[derive(Clone, Copy, Debug, PartialEq)]

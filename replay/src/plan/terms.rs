@@ -3,8 +3,8 @@
 use collscope_model::job::{Call, CommId, PeerCounts};
 use collscope_model::{DType, OpKind, ReduceOp};
 
-use crate::replay::ledger::Ledger;
-use crate::replay::program::{Parts, total};
+use crate::ledger::Ledger;
+use crate::program::{Parts, total};
 
 /// What all ranks of an op have in common.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

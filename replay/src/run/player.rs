@@ -10,9 +10,9 @@ use indicatif::ProgressBar;
 
 use super::data::{Data, Expected, Patterns};
 use super::{Options, Tally, fit};
-use crate::bench::memory::Memory;
-use crate::replay::ledger::Ledger;
-use crate::replay::program::{Action, Demand, LINE, Pause, Program, Shape, Split, Step, Timed};
+use crate::ledger::Ledger;
+use crate::memory::Memory;
+use crate::program::{Action, Demand, LINE, Pause, Program, Shape, Split, Step, Timed};
 
 const REDRAW_NS: u64 = 50_000_000;
 /// A sleep may overshoot by this much, so the end of a pause is spun.

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use collscope_algos::{Comm, DType, OpKind};
 use collscope_model::text;
 
-use crate::bench::memory::{Buffers, Memory};
-use crate::bench::pattern::Pattern;
-use crate::replay::program::{Demand, Filling, LINE, Shape, Team};
+use crate::memory::{Buffers, Memory};
+use crate::pattern::Pattern;
+use crate::program::{Demand, Filling, LINE, Shape, Team};
 
 /// A rank's inputs, which are written once, and its output. Every range is in bytes.
 pub struct Data {
@@ -126,7 +126,7 @@ mod tests {
     use collscope_algos::ReduceOp;
 
     use super::*;
-    use crate::replay::program::Timed;
+    use crate::program::Timed;
 
     #[test]
     fn a_result_that_is_changed_stale_swapped_or_unwritten_is_wrong() {

@@ -1,17 +1,15 @@
 //! What a replay, or its check, has to say: as text and as JSON.
 
-use anyhow::Result;
 use collscope_model::text::{self, printable};
 use collscope_report::table::{self, Column, wrap};
 use collscope_report::words::{self, ABSENT, counted};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::ledger::{Ledger, Omission};
-use super::rows::{Row, rows};
-use super::run::Outcome;
-use super::select::Listed;
-use crate::output::{self, Exit};
+use crate::ledger::{Ledger, Omission};
+use crate::rows::{Row, rows};
+use crate::run::Outcome;
+use crate::select::Listed;
 
 const WIDTH: usize = 100;
 /// Of each list, in the text. The JSON has them all.
@@ -88,12 +86,12 @@ impl Summary {
         Self { brief, figures }
     }
 
-    pub fn exit(&self) -> Exit {
+    pub fn succeeded(&self) -> bool {
         let Figures { wrong, failures, .. } = &self.figures;
-        if *wrong == 0 && failures.is_empty() { Exit::Done } else { Exit::Fault }
+        *wrong == 0 && failures.is_empty()
     }
 
-    pub fn print_json(&self) -> Result<()> {
+    pub fn json(&self) -> impl Serialize {
         #[derive(Serialize)]
         struct Json<'a> {
             #[serde(flatten)]
@@ -111,7 +109,7 @@ impl Summary {
             warnings: &'a [String],
         }
         let Brief { check, ranks, planned, comms, ledger, warnings, .. } = &self.brief;
-        output::print_json(&Json {
+        Json {
             figures: &self.figures,
             planned: *planned,
             skipped: ledger.skipped(),
@@ -123,7 +121,7 @@ impl Summary {
             comms,
             check,
             warnings,
-        })
+        }
     }
 
     /// What a check adds to its verdict.
@@ -138,8 +136,8 @@ impl Summary {
         let Figures { backend, calls, wrong, verified, elapsed_us, rows, failures } = &self.figures;
         let Brief { planned, ranks, ledger, faulty, .. } = &self.brief;
         let mut lines = Vec::new();
-        match (faulty, self.exit()) {
-            (true, Exit::Done) => lines.push("the fault did not show in this replay".to_owned()),
+        match (faulty, self.succeeded()) {
+            (true, true) => lines.push("the fault did not show in this replay".to_owned()),
             (true, _) => lines.push("reproduced: the replay failed too".to_owned()),
             (false, _) if !failures.is_empty() => lines.push("the replay failed".to_owned()),
             _ => {}

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use collscope_model::{OpKind, SizeClass};
 use serde::Serialize;
 
-use super::program::Timed;
-use super::run::{Outcome, Tally};
+use crate::program::Timed;
+use crate::run::{Outcome, Tally};
 
 /// An op with more sizes than this has a row for each power of two.
 const MOST_SIZES: usize = 24;

@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::layout::{Layout, Seat};
 use super::terms::{Flaw, Terms};
-use crate::replay::ledger::Ledger;
-use crate::replay::program::TURNS;
+use crate::ledger::Ledger;
+use crate::program::TURNS;
 
 const OUTSIDE: &str = "outside the window that all ranks have";
 const BEYOND: &str = "beyond the end of another rank's record";
