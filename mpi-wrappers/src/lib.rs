@@ -1,0 +1,48 @@
+//! Turns a program's MPI calls into ops. It is linked into `libcollscope.so`, and the preload
+//! `libcollscope_mpi.so` asks it for one wrapper for each function that the program calls.
+//!
+//! A wrapper sends no message, and changes no result. It asks MPI only local questions, holds no
+//! lock while it does, and reads only the arguments that the standard makes significant on this
+//! rank, since the others may be garbage.
+//!
+//! This crate is internal and may change in any release.
+
+mod abi;
+mod call;
+mod callers;
+mod collectives;
+mod comms;
+mod constructors;
+mod datatypes;
+mod functions;
+mod library;
+mod modules;
+mod narrowing;
+mod probes;
+mod requests;
+mod transfers;
+mod waits;
+mod world;
+mod wrapper;
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::null;
+
+use collscope_profiler::resident::guarded;
+
+/// The wrapper for the function `name`, or null if its calls should only be passed on. The
+/// preload's alone: it is no part of the C API.
+///
+/// # Safety
+/// `name` is a C string, `real` is null or that function, and `find` looks a symbol up.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collscope_mpi_wrap_v1(
+    name: *const c_char,
+    real: *mut c_void,
+    find: library::Find,
+) -> *const c_void {
+    // SAFETY: the caller promises it.
+    let name = unsafe { CStr::from_ptr(name) };
+    let wrapper = guarded(|| wrapper::for_function(name.to_str().ok()?, real as usize, find));
+    wrapper.flatten().map_or(null(), <*const _>::cast)
+}

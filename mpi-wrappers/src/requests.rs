@@ -1,0 +1,312 @@
+//! Ops that outlive their call, and the table from request handles to them.
+//!
+//! A handle does not identify a request. MPI gives one constant to all sends that completed at once,
+//! and hands a completed request's handle to another thread before its wait has returned. So each
+//! entry has a serial number, and a wait notes the numbers before it is passed on.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use collscope_profiler::{ActiveOp, CallSite, Moment, Op, Waiting};
+use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+
+use crate::abi::Handle;
+use crate::call::Call;
+use crate::comms::Comm;
+use crate::library::{Library, Status};
+use crate::transfers::Transfer;
+use crate::wrapper::{Mpi, Wrapper};
+
+/// More receives than this cannot be between their completion and their waits' return.
+const MOST_DISPLACED: usize = 1024;
+
+/// What it takes to make sense of a receive's status.
+#[derive(Clone, Copy)]
+pub(crate) struct Receive {
+    peer_offset: u32,
+    peer: Option<u32>,
+    tag: Option<u32>,
+}
+
+impl Receive {
+    #[inline(always)]
+    pub fn new(comm: &Comm, peer: Option<u32>, tag: Option<u32>) -> Self {
+        Self { peer_offset: comm.peer_offset(), peer, tag }
+    }
+
+    /// Tells the op what arrived. Without a status, that is what it asked for.
+    #[inline(always)]
+    pub fn note(self, op: &mut ActiveOp, library: &Library, status: Option<Status>) {
+        let source = status.and_then(|status| u32::try_from(status.source).ok());
+        let peer = self.peer.or(source.map(|source| source + self.peer_offset));
+        let tag = self.tag.or(status.map(|status| status.tag as u32)).unwrap_or(u32::MAX);
+        op.received(peer, tag, status.and_then(|status| library.bytes_received(status)));
+    }
+}
+
+/// How a call that completes ops ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Ending {
+    pub code: c_int,
+    /// When the wait began, if not with the op.
+    pub since: Option<Moment>,
+    pub now: Moment,
+    /// How many ops it completed.
+    pub sharers: u32,
+}
+
+impl Ending {
+    #[inline(always)]
+    pub fn of_call(code: c_int, sharers: u32) -> Self {
+        Self { code, since: None, now: Moment::now(), sharers }
+    }
+}
+
+/// An op that has begun.
+pub(crate) struct Pending {
+    op: ActiveOp,
+    receive: Option<Receive>,
+    cancelled: bool,
+}
+
+impl Pending {
+    #[inline(always)]
+    pub fn new(op: ActiveOp) -> Self {
+        Self::transfer(op, None)
+    }
+
+    #[inline(always)]
+    pub fn transfer(op: ActiveOp, receive: Option<Receive>) -> Self {
+        Self { op, receive, cancelled: false }
+    }
+
+    pub fn wait(&mut self, how: Waiting, now: Moment) {
+        self.op.wait(how, now);
+    }
+
+    #[inline(always)]
+    pub fn end(mut self, library: &Library, status: Option<Status>, ending: Ending) {
+        if ending.code != 0 {
+            self.op.refuse(ending.code);
+        } else if self.cancelled && status.is_none_or(|status| library.was_cancelled(status)) {
+            self.op.cancel();
+        } else {
+            self.receive.inspect(|receive| receive.note(&mut self.op, library, status));
+            self.op.finish_wait(ending.since, ending.now, ending.sharers);
+        }
+    }
+
+    #[inline(always)]
+    pub fn end_blocking(self, wrapper: &Wrapper, call: Call, status_arg: usize, ending: Ending) {
+        let library = wrapper.mpi.library;
+        let status = self.receive.and_then(|_| library.status(call, status_arg, 0));
+        self.end(library, status, ending);
+    }
+
+    /// Ends an op that nobody waited for.
+    fn end_unwaited(self, library: &Library) {
+        let now = Moment::now();
+        self.end(library, None, Ending { code: 0, since: Some(now), now, sharers: 1 });
+    }
+
+    /// Keeps it under the request that its call has returned in the argument `request_arg`.
+    #[inline(always)]
+    pub fn posted(self, wrapper: &Wrapper, call: Call, request_arg: usize, code: c_int) {
+        Request::from(self).posted(wrapper, call, request_arg, code);
+    }
+
+    /// The same for the send and the receive of `MPI_Isendrecv`.
+    pub fn posted_together(
+        both: [Option<Self>; 2],
+        wrapper: &Wrapper,
+        call: Call,
+        request_arg: usize,
+        code: c_int,
+    ) {
+        // MPICH 4 leaves the status of such a request empty, so the receive is the op that gets none.
+        let [pending, second] = both;
+        let request = Request { pending, second: second.map(Box::new), ..Request::default() };
+        request.posted(wrapper, call, request_arg, code);
+    }
+}
+
+/// An op that each `MPI_Start` begins again.
+pub(crate) struct Persistent {
+    comm: Arc<Comm>,
+    op: Op<'static>,
+    receive: Option<Receive>,
+    /// For a collective: the number of the collective that set it up, and how often it has started.
+    starts: Option<(u64, u64)>,
+}
+
+impl Persistent {
+    pub fn collective(comm: Arc<Comm>, op: Op<'static>, set_up: u64) -> Self {
+        Self { comm, op: op.nonblocking(), receive: None, starts: Some((set_up, 0)) }
+    }
+
+    pub fn transfer(comm: Arc<Comm>, transfer: Transfer) -> Self {
+        Self { comm, op: transfer.op, receive: transfer.receive, starts: None }
+    }
+
+    pub fn set_up(self, wrapper: &Wrapper, call: Call, request_arg: usize, code: c_int) {
+        let request = Request { persistent: Some(Box::new(self)), ..Request::default() };
+        request.posted(wrapper, call, request_arg, code);
+    }
+
+    fn start(&mut self, mpi: &Mpi, site: CallSite) -> Pending {
+        let mut op = self.op.call_site(site);
+        if let Some((set_up, starts)) = &mut self.starts {
+            op = op.persistent(*set_up, *starts);
+            *starts += 1;
+        }
+        Pending::transfer(self.comm.begin_rare(mpi, op), self.receive)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Request {
+    serial: u64,
+    pending: Option<Pending>,
+    second: Option<Box<Pending>>,
+    persistent: Option<Box<Persistent>>,
+}
+
+impl From<Pending> for Request {
+    #[inline(always)]
+    fn from(pending: Pending) -> Self {
+        Self { pending: Some(pending), ..Self::default() }
+    }
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn posted(self, wrapper: &Wrapper, call: Call, request_arg: usize, code: c_int) {
+        let mpi = wrapper.mpi;
+        match wrapper.handle_behind(call, request_arg).filter(|_| code == 0) {
+            Some(handle) => mpi.requests.insert(mpi.library, handle, self),
+            None => self.end(mpi.library, None, Ending::of_call(code, 1)),
+        }
+    }
+
+    #[inline(always)]
+    fn ops(&mut self) -> impl Iterator<Item = &mut Pending> {
+        self.pending.iter_mut().chain(self.second.as_deref_mut())
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    pub fn op_count(&self) -> u32 {
+        u32::from(self.pending.is_some()) + u32::from(self.second.is_some())
+    }
+
+    /// Whether its end cannot be recorded without its status.
+    pub fn needs_status(&self) -> bool {
+        self.pending.as_ref().is_some_and(|it| it.receive.is_some() || it.cancelled)
+    }
+
+    #[inline(always)]
+    pub fn wait(&mut self, how: Waiting, now: Moment) {
+        self.ops().for_each(|pending| pending.wait(how, now));
+    }
+
+    pub fn stop_waiting(&mut self) {
+        self.ops().for_each(|pending| pending.op.stop_waiting());
+    }
+
+    /// Whether that succeeds is known only at its completion.
+    pub fn cancel(&mut self) {
+        self.ops().for_each(|pending| pending.cancelled = true);
+    }
+
+    pub fn start(&mut self, mpi: &Mpi, site: CallSite) {
+        if let Some(persistent) = &mut self.persistent {
+            let earlier = self.pending.replace(persistent.start(mpi, site));
+            earlier.into_iter().for_each(|earlier| earlier.end_unwaited(mpi.library));
+        }
+    }
+
+    #[inline(always)]
+    pub fn end(self, library: &Library, status: Option<Status>, ending: Ending) {
+        self.pending.into_iter().for_each(|it| it.end(library, status, ending));
+        self.second.into_iter().for_each(|it| it.end(library, None, ending));
+    }
+
+    pub fn end_unwaited(self, library: &Library) {
+        let ops = self.pending.into_iter().chain(self.second.map(|second| *second));
+        ops.for_each(|pending| pending.end_unwaited(library));
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Table {
+    by_handle: FxHashMap<Handle, Request>,
+    /// Completed receives whose handle has gone to another request before their wait returned.
+    displaced: Vec<Request>,
+    serials: u64,
+}
+
+impl Table {
+    #[inline(always)]
+    pub fn get(&mut self, handle: Handle) -> Option<&mut Request> {
+        self.by_handle.get_mut(&handle)
+    }
+
+    pub fn remove(&mut self, handle: Handle) -> Option<Request> {
+        self.by_handle.remove(&handle)
+    }
+
+    /// Takes the ops of a request that has completed. A persistent request itself stays.
+    #[inline(always)]
+    pub fn take_completed(&mut self, handle: Handle, serial: u64) -> Option<Request> {
+        match self.by_handle.entry(handle) {
+            std::collections::hash_map::Entry::Occupied(mut entry)
+                if entry.get().serial == serial =>
+            {
+                match entry.get().persistent {
+                    Some(_) => entry.get_mut().pending.take().map(Request::from),
+                    None => Some(entry.remove()),
+                }
+            }
+            _ => {
+                let index = self.displaced.iter().position(|request| request.serial == serial)?;
+                Some(self.displaced.swap_remove(index))
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Requests(Mutex<Table>);
+
+impl Requests {
+    /// Make no MPI call, and end no op, while it is locked.
+    #[inline(always)]
+    pub fn lock(&self) -> MutexGuard<'_, Table> {
+        self.0.lock()
+    }
+
+    /// A request that had the same handle has completed.
+    pub fn insert(&self, library: &Library, handle: Handle, mut request: Request) {
+        let mut table = self.lock();
+        table.serials += 1;
+        request.serial = table.serials;
+        let Some(earlier) = table.by_handle.insert(handle, request) else { return };
+        if earlier.needs_status() && table.displaced.len() < MOST_DISPLACED {
+            return table.displaced.push(earlier);
+        }
+        drop(table);
+        earlier.end_unwaited(library);
+    }
+
+    /// MPI is finalized. Receives that are still posted will never get a message.
+    pub fn clear(&self, library: &Library) {
+        let table = std::mem::take(&mut *self.lock());
+        for mut request in table.by_handle.into_values().chain(table.displaced) {
+            request.ops().for_each(|pending| pending.cancelled |= pending.receive.is_some());
+            request.end_unwaited(library);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! `MPI_Init` and `MPI_Finalize`: the first and the last collective on `MPI_COMM_WORLD`.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use collscope_config::{Launcher, LauncherKind};
+
+use crate::call::Call;
+use crate::comms::{Comm, id_from};
+use crate::library::Place;
+use crate::wrapper::{Wrapper, end};
+
+/// The id of `MPI_COMM_WORLD`. Worlds of one rank are many, as under a launcher that is not MPI's.
+pub(crate) fn id(place: Place) -> u64 {
+    id_from(("MPI_COMM_WORLD", place.size, (place.size == 1).then(std::process::id)))
+}
+
+/// What an MPI launcher says that the world will be, so that a hang in `MPI_Init` is recorded.
+fn expected_place() -> Option<Place> {
+    let launcher = Launcher::detect()?;
+    let is_mpi = matches!(launcher.kind, LauncherKind::OpenMpi | LauncherKind::Mpich);
+    is_mpi.then_some(Place { rank: launcher.rank, size: launcher.size?, remote_size: None })
+}
+
+pub(crate) extern "C-unwind" fn init(wrapper: &Wrapper, call: Call) -> c_int {
+    let (mpi, library) = (wrapper.mpi, wrapper.mpi.library);
+    let begin = |place, site| {
+        let world = Comm::world(library, id(place), place);
+        let op = world.begin_rare(mpi, wrapper.named_op(site).uncounted());
+        (world, op)
+    };
+    wrapper.around(
+        call,
+        |site| {
+            let is_first = !library.is_running() && !library.is_finalized();
+            is_first.then(|| (site, expected_place().map(|place| begin(place, site))))
+        },
+        |(site, expected), code| {
+            let place = (code == 0).then(|| library.place_in(library.abi.comm_world)).flatten();
+            let Some(place) = place else {
+                return expected.into_iter().for_each(|(_world, op)| end(op, code));
+            };
+            let (world, op) = match expected {
+                Some((world, op)) if (world.rank(), world.peers()) == (place.rank, place.size) => {
+                    (world, op)
+                }
+                wrong => {
+                    wrong.into_iter().for_each(|(_world, op)| end(op, 0));
+                    begin(place, site)
+                }
+            };
+            end(op, 0);
+            mpi.thread_multiple.store(library.is_thread_multiple(), Relaxed);
+            mpi.comms.world_rank.get_or_init(|| place.rank);
+            mpi.comms.insert(Arc::new(world));
+        },
+    )
+}
+
+pub(crate) extern "C-unwind" fn finalize(wrapper: &Wrapper, call: Call) -> c_int {
+    let mpi = wrapper.mpi;
+    wrapper.around(
+        call,
+        |site| {
+            let world = mpi.comms.get(mpi.library, mpi.library.abi.comm_world)?;
+            Some(world.begin_rare(mpi, wrapper.named_op(site).uncounted()))
+        },
+        |op, code| {
+            mpi.requests.clear(mpi.library);
+            mpi.messages.clear(mpi.library);
+            end(op, code);
+            mpi.comms.clear();
+        },
+    )
+}
