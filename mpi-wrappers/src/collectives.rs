@@ -34,7 +34,9 @@ pub(crate) enum Collective {
 impl Collective {
     pub fn is_named_by_its_kind(self) -> bool {
         use Collective::*;
-        !matches!(self, ReduceScatterBlock | GatherV | ScatterV | AllGatherV | AllToAllW)
+        let is_variant =
+            matches!(self, ReduceScatterBlock | GatherV | ScatterV | AllGatherV | AllToAllW);
+        !is_variant && !matches!(self, Scan | Neighbor)
     }
 }
 
@@ -59,8 +61,7 @@ pub(crate) extern "C-unwind" fn persistent(wrapper: &Wrapper, call: Call) -> c_i
             let op = Arguments::of(wrapper, call)?.op()?.algo(wrapper.algo);
             let comm = mpi.comms.shared(mpi.library, wrapper.handle(call, comm_arg))?;
             let name = Label::new(&format!("{}_init", wrapper.function.base));
-            let set_up = Op::new(OpKind::Other, 0, DType::U8).tag(name).call_site(site);
-            let set_up = comm.begin_rare(mpi, set_up);
+            let set_up = comm.begin_rare(mpi, wrapper.named_op(site).tag(name));
             Some((Persistent::collective(comm, op, set_up.seq()), set_up))
         },
         |(persistent, set_up), code| {

@@ -131,9 +131,8 @@ impl Wrapper {
             _ if function.form != Form::Blocking => false,
             Action::Collective(collective) => collective.is_named_by_its_kind(),
             Action::Transfer(_) => matches!(function.base, "send" | "recv"),
-            Action::Exchange { .. } => false,
-            Action::Probe { matched } => !matched,
-            _ => true,
+            Action::Init | Action::Finalize => true,
+            _ => false,
         };
         let algo =
             if is_plain { String::new() } else { format!("MPI_{}", name.trim_end_matches("_c")) };
