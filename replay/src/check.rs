@@ -5,16 +5,16 @@ use collscope_model::job::{CommId, Liveness, OpRecord, OpState, Rank, Source, Ti
 use collscope_model::{Job, WorkResult};
 use rustc_hash::FxHashMap;
 
-use crate::ledger::Ledger;
+use crate::deviations::Deviations;
 
 /// Whether the calls would run, and the job that this is true of.
 ///
 /// The ranks' calls also end unevenly when a job is interrupted, or gives up. Our own records say
 /// which it was, and the calls at the ragged end are then no fault of the ranks that made them.
-pub fn check(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
+pub fn check(job: Job, deviations: &mut Deviations) -> (Job, Diagnosis) {
     let is_ours = |rank: &Rank| matches!(rank.source, Source::Collscope | Source::CallLog);
     if !job.ranks().iter().all(is_ours) {
-        return check_in_order(job, ledger);
+        return check_in_order(job, deviations);
     }
     let recorded = diagnose(&job);
     let hung = recorded.verdict.is_fault() && recorded.verdict != Verdict::Straggler;
@@ -26,13 +26,13 @@ pub fn check(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
             rank.liveness = Liveness::Unknown;
         }
     }
-    let (job, by_calls) = check_in_order(job.finish(), ledger);
+    let (job, by_calls) = check_in_order(job.finish(), deviations);
     if !hung || !by_calls.verdict.is_fault() {
         return (job, by_calls);
     }
     let mut job = job.into_builder();
-    drop_after_failure(job.ranks_mut(), ledger);
-    let (job, by_calls) = check_in_order(job.finish(), ledger);
+    drop_after_failure(job.ranks_mut(), deviations);
+    let (job, by_calls) = check_in_order(job.finish(), deviations);
     let knows_better = !recorded.culprits.is_empty() && recorded.culprits != by_calls.culprits;
     (job, if knows_better && by_calls.verdict.is_fault() { recorded } else { by_calls })
 }
@@ -41,7 +41,7 @@ pub fn check(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
 ///
 /// An error need not wait for all ranks, so those that reached its collective later keep that call.
 /// After a timeout they do not, since their lateness is the fault.
-fn drop_after_failure(ranks: &mut [Rank], ledger: &mut Ledger) {
+fn drop_after_failure(ranks: &mut [Rank], deviations: &mut Deviations) {
     let collective = |rank: &Rank, op: &OpRecord| {
         (!op.call.kind.is_p2p()).then(|| (rank.members[op.member as usize].comm, op.seq))
     };
@@ -64,7 +64,7 @@ fn drop_after_failure(ranks: &mut [Rank], ledger: &mut Ledger) {
         let is_it = |op| in_error.is_some() && collective(rank, op) == in_error;
         let kept = after + rank.ops[after..].iter().position(is_it).map_or(0, |at| at + 1);
         for op in rank.ops.drain(kept..) {
-            ledger.skip_call(rank.rank, &op.call, "made after the job's first failure");
+            deviations.skip_call(rank.rank, &op.call, "made after the job's first failure");
             let member = &mut rank.members[op.member as usize];
             (member.progress, member.p2p_enqueued) = (Default::default(), None);
         }
@@ -74,7 +74,7 @@ fn drop_after_failure(ranks: &mut [Rank], ledger: &mut Ledger) {
 
 /// A replay makes one call or group at a time. A job that had several in flight, such as a send
 /// and a receive, may need to: then those calls become groups.
-fn check_in_order(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
+fn check_in_order(job: Job, deviations: &mut Deviations) -> (Job, Diagnosis) {
     let strict = check_calls(&job);
     if strict.verdict != Verdict::Deadlock {
         return (job, strict);
@@ -86,7 +86,8 @@ fn check_in_order(job: Job, ledger: &mut Ledger) -> (Job, Diagnosis) {
     if diagnosis.verdict == Verdict::Deadlock {
         return (job, strict);
     }
-    ledger.note("calls that were in flight together would deadlock one by one, and run as groups");
+    deviations
+        .note("calls that were in flight together would deadlock one by one, and run as groups");
     (relaxed, diagnosis)
 }
 

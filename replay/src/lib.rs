@@ -10,7 +10,7 @@
 #![allow(missing_docs, reason = "the command is the only user")]
 
 pub mod check;
-pub mod ledger;
+pub mod deviations;
 pub mod memory;
 pub mod pattern;
 pub mod plan;

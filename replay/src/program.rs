@@ -16,7 +16,7 @@ pub struct Program {
     /// The library in the replay's own records.
     pub library: String,
     /// This rank's communicators. The first holds all ranks, and is there from the start.
-    pub comms: Vec<Team>,
+    pub comms: Vec<CommSpec>,
     /// The distinct things that it does.
     pub actions: Vec<Action>,
     /// The splits that come before the clock starts.
@@ -28,7 +28,7 @@ pub struct Program {
 
 /// A communicator.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Team {
+pub struct CommSpec {
     pub name: String,
     /// The replay's rank at each place.
     pub members: Vec<u32>,
@@ -126,8 +126,8 @@ impl Shape {
     }
 
     /// The bytes that this rank puts in and takes out. Absurd sizes saturate.
-    pub fn buffers(&self, team: &Team) -> (u64, u64) {
-        let (size, root) = (team.members.len() as u64, u64::from(team.place == self.peer));
+    pub fn buffers(&self, comm: &CommSpec) -> (u64, u64) {
+        let (size, root) = (comm.members.len() as u64, u64::from(comm.place == self.peer));
         let (input, output) = match self.kind {
             OpKind::AllGather => (1, size),
             OpKind::ReduceScatter => (size, 1),

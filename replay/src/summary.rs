@@ -6,7 +6,7 @@ use collscope_report::words::{self, ABSENT, counted};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::ledger::{Ledger, Omission};
+use crate::deviations::{Deviations, Omission};
 use crate::rows::{Row, rows};
 use crate::run::Outcome;
 use crate::select::Listed;
@@ -17,7 +17,7 @@ const MOST_LINES: usize = 20;
 
 /// What the planner found out.
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
+pub struct Overview {
     /// The check's diagnosis, as `analyze` has one in its JSON.
     pub check: Map<String, Value>,
     /// The check found a fault.
@@ -29,7 +29,7 @@ pub struct Brief {
     /// The names of the ops among them.
     pub kinds: Vec<String>,
     pub comms: Vec<Listed>,
-    pub ledger: Ledger,
+    pub deviations: Deviations,
     pub warnings: Vec<String>,
 }
 
@@ -52,18 +52,18 @@ struct Figures {
 }
 
 pub struct Summary {
-    brief: Brief,
+    overview: Overview,
     figures: Figures,
 }
 
 impl Summary {
     /// Of a replay that did not run.
-    pub fn of_check(brief: Brief) -> Self {
-        Self { brief, figures: Figures::default() }
+    pub fn of_check(overview: Overview) -> Self {
+        Self { overview, figures: Figures::default() }
     }
 
     pub fn of_run(
-        mut brief: Brief,
+        mut overview: Overview,
         outcomes: Vec<Outcome>,
         backend: &'static str,
         verified: bool,
@@ -76,14 +76,14 @@ impl Summary {
             let calls = outcome.tallies.iter().map(|tally| tally.replayed.calls).sum();
             figures.calls = figures.calls.max(calls);
             figures.elapsed_us = figures.elapsed_us.max(outcome.elapsed_ns as f64 / 1e3);
-            brief.ledger.absorb(outcome.ledger, brief.ranks[rank as usize]);
+            overview.deviations.absorb(outcome.deviations, overview.ranks[rank as usize]);
             let Some(error) = outcome.failure else { continue };
             match figures.failures.iter_mut().find(|failure| failure.error == error) {
                 Some(same) => same.ranks.push(rank),
                 None => figures.failures.push(Failure { ranks: vec![rank], error }),
             }
         }
-        Self { brief, figures }
+        Self { overview, figures }
     }
 
     pub fn succeeded(&self) -> bool {
@@ -108,14 +108,14 @@ impl Summary {
             check: &'a Map<String, Value>,
             warnings: &'a [String],
         }
-        let Brief { check, ranks, planned, comms, ledger, warnings, .. } = &self.brief;
+        let Overview { check, ranks, planned, comms, deviations, warnings, .. } = &self.overview;
         Json {
             figures: &self.figures,
             planned: *planned,
-            skipped: ledger.skipped(),
-            skips: ledger.skips(),
-            ignored: ledger.ignored(),
-            notes: ledger.notes.iter().collect(),
+            skipped: deviations.skipped(),
+            skips: deviations.skips(),
+            ignored: deviations.ignored(),
+            notes: deviations.notes.iter().collect(),
             ranks: ranks.len(),
             source_ranks: ranks,
             comms,
@@ -126,15 +126,15 @@ impl Summary {
 
     /// What a check adds to its verdict.
     pub fn plan_text(&self) -> String {
-        let Brief { planned, ranks, ledger, .. } = &self.brief;
+        let Overview { planned, ranks, deviations, .. } = &self.overview;
         let (calls, ranks) = (counted(*planned, "call"), counted(ranks.len(), "rank"));
-        let skipped = words::count(ledger.skipped());
-        format!("would replay {calls} on {ranks}; {skipped} skipped\n{}", remarks(ledger))
+        let skipped = words::count(deviations.skipped());
+        format!("would replay {calls} on {ranks}; {skipped} skipped\n{}", remarks(deviations))
     }
 
     pub fn text(&self) -> String {
         let Figures { backend, calls, wrong, verified, elapsed_us, rows, failures } = &self.figures;
-        let Brief { planned, ranks, ledger, faulty, .. } = &self.brief;
+        let Overview { planned, ranks, deviations, faulty, .. } = &self.overview;
         let mut lines = Vec::new();
         match (faulty, self.succeeded()) {
             (true, true) => lines.push("the fault did not show in this replay".to_owned()),
@@ -161,13 +161,13 @@ impl Summary {
             counted(ranks.len(), "rank"),
             backend.unwrap_or_default(),
             text::duration((elapsed_us * 1e3) as u64),
-            words::count(ledger.skipped()),
+            words::count(deviations.skipped()),
         ));
         if !rows.is_empty() {
             lines.push(String::new());
             lines.extend(table_of(rows));
         }
-        let remarks = remarks(ledger);
+        let remarks = remarks(deviations);
         lines.join("\n") + if remarks.is_empty() { "\n" } else { "\n\n" } + &remarks
     }
 }
@@ -223,20 +223,20 @@ fn size(row: &Row) -> String {
 }
 
 /// What was skipped, ignored and assumed, a line each.
-pub fn remarks(ledger: &Ledger) -> String {
+pub fn remarks(deviations: &Deviations) -> String {
     let skip = |Omission { op, reason, calls, ranks }: Omission| {
         let (calls, ranks) = (words::count(calls), words::ranks(&ranks, 4));
         format!("skipped: {calls} {} on {ranks}: {}", words::name(op), printable(reason))
     };
-    let mut lines: Vec<String> = at_most(ledger.skips().into_iter().map(skip)).collect();
-    let ignored = ledger.ignored();
+    let mut lines: Vec<String> = at_most(deviations.skips().into_iter().map(skip)).collect();
+    let ignored = deviations.ignored();
     if !ignored.is_empty() {
         let each =
             ignored.iter().map(|o| format!("{} {}", words::count(o.calls), words::name(o.op)));
         let each = at_most(each).collect::<Vec<_>>().join(", ");
         lines.push(format!("note: calls that move no data were left out: {each}"));
     }
-    lines.extend(ledger.notes.iter().map(|note| format!("note: {note}")));
+    lines.extend(deviations.notes.iter().map(|note| format!("note: {note}")));
     lines.iter().map(|line| wrap(line, WIDTH) + "\n").collect()
 }
 

@@ -20,8 +20,8 @@ use collscope_profiler::Profiler;
 use crate::launch::{self, Plan};
 use crate::output::{self, Exit};
 pub use args::Args;
-use collscope_replay::run::{self, Crew};
-use collscope_replay::summary::{Brief, Summary};
+use collscope_replay::run::{self, Control};
+use collscope_replay::summary::{Overview, Summary};
 use prepare::{Prepared, Script, prepare};
 
 /// Tells the ranks that we start where their script is.
@@ -72,32 +72,32 @@ fn as_rank(
     script: impl Fn() -> Result<Prepared> + Sync,
 ) -> Result<Exit> {
     let config = args.config()?;
-    // The launch's communicator is the crew's, so that the records hold only the log's calls.
+    // The launch's communicator carries only control messages, so that the records hold only the log's calls.
     plan.config.enable = false;
-    plan.name = "crew".into();
+    plan.name = "control".into();
     plan.library = "collscope".into();
     plan.bind = matches!(args.backend, Backend::Host);
     let profiler = OnceLock::new();
     let exit = launch::run(&plan, |rank| {
-        let crew = Crew(&rank.comm);
-        let prepared = if crew.leads() { script().map(Some) } else { Ok(None) };
+        let control = Control(&rank.comm);
+        let prepared = if control.leads() { script().map(Some) } else { Ok(None) };
         let prepared = prepared.and_then(|prepared| check_algo(args, &rank.comm, prepared));
-        let go_on = crew.all(matches!(prepared, Ok(None | Some(Prepared::Run(_)))))?;
-        let (brief, programs) = match prepared? {
+        let go_on = control.all(matches!(prepared, Ok(None | Some(Prepared::Run(_)))))?;
+        let (overview, programs) = match prepared? {
             Some(Prepared::Over(exit)) => return Ok(exit),
-            Some(Prepared::Run(script)) => (Some(script.brief), script.programs),
+            Some(Prepared::Run(script)) => (Some(script.overview), script.programs),
             None => (None, Vec::new()),
         };
         // Rank 0 alone speaks. A launcher that saw another fail might end it before it has.
         if !go_on {
             return Ok(Exit::Done);
         }
-        let program = crew.deal(programs)?;
+        let program = control.deal(programs)?;
         let profiler = profiler.get_or_init(|| Profiler::new(config.clone()));
         let world = Comm::builder().profiler(profiler).library(&program.library);
         let world = rank.connect(world.name(&program.comms[0].name))?;
-        let outcomes = run::run(&crew, world, program, args.options())?;
-        brief.map_or(Ok(Exit::Done), |brief| report(args, brief, outcomes))
+        let outcomes = run::run(&control, world, program, args.options())?;
+        overview.map_or(Ok(Exit::Done), |overview| report(args, overview, outcomes))
     });
     profiler.get().inspect(|profiler| profiler.flush());
     exit
@@ -106,7 +106,7 @@ fn as_rank(
 /// An algorithm that no call would use is most likely a mistake.
 fn check_algo(args: &Args, comm: &Comm, prepared: Option<Prepared>) -> Result<Option<Prepared>> {
     if let (Some(algo), Some(Prepared::Run(script))) = (args.algo, &prepared) {
-        let kinds = &script.brief.kinds;
+        let kinds = &script.overview.kinds;
         let has = |kind: &String| kind.parse().is_ok_and(|kind| comm.algos(kind).contains(&algo));
         let (backend, ops) = (args.backend, kinds.join(", "));
         ensure!(
@@ -117,12 +117,12 @@ fn check_algo(args: &Args, comm: &Comm, prepared: Option<Prepared>) -> Result<Op
     Ok(prepared)
 }
 
-fn report(args: &Args, brief: Brief, outcomes: Vec<run::Outcome>) -> Result<Exit> {
+fn report(args: &Args, overview: Overview, outcomes: Vec<run::Outcome>) -> Result<Exit> {
     let mut failures = outcomes.iter().enumerate().filter(|(_, outcome)| !outcome.began);
     if let Some((rank, error)) = failures.find_map(|(rank, o)| Some((rank, o.failure.as_ref()?))) {
         bail!("rank {rank} cannot start: {error}");
     }
-    let summary = Summary::of_run(brief, outcomes, args.backend.name(), !args.no_verify);
+    let summary = Summary::of_run(overview, outcomes, args.backend.name(), !args.no_verify);
     if args.json { output::print_json(&summary.json()) } else { output::print(&summary.text()) }?;
     Ok(if summary.succeeded() { Exit::Done } else { Exit::Fault })
 }

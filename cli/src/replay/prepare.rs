@@ -15,17 +15,17 @@ use crate::analyze::{exit_for, print_verdict};
 use crate::input::{self, Options};
 use crate::launch::Plan;
 use crate::output::{self, Exit};
-use collscope_replay::ledger::Ledger;
+use collscope_replay::deviations::Deviations;
 use collscope_replay::memory;
 use collscope_replay::plan::Schedule;
 use collscope_replay::program::{Demand, Program};
-use collscope_replay::summary::{self, Brief, Summary};
+use collscope_replay::summary::{self, Overview, Summary};
 use collscope_replay::{check, select};
 
 /// A replay that is ready to run.
 #[derive(Serialize, Deserialize)]
 pub struct Script {
-    pub brief: Brief,
+    pub overview: Overview,
     pub programs: Vec<Program>,
 }
 
@@ -44,25 +44,26 @@ pub fn prepare(args: &Args, launcher: Option<&Launcher>) -> Result<Prepared> {
     if let Some(wanted) = &args.comm {
         job = select::only(job, wanted)?;
     }
-    let mut ledger = Ledger::default();
-    let (job, mut diagnosis) = check::check(job, &mut ledger);
+    let mut deviations = Deviations::default();
+    let (job, mut diagnosis) = check::check(job, &mut deviations);
     let faulty = diagnosis.verdict.is_fault();
-    let schedule = Schedule::new(&job, faulty && args.reproduce, &mut ledger);
+    let schedule = Schedule::new(&job, faulty && args.reproduce, &mut deviations);
     let (ranks, planned) = (schedule.ranks(), schedule.calls());
     qualify(&mut diagnosis, &schedule, &job);
     if !ranks.iter().copied().eq(0..ranks.len() as u32) {
         let (source, last) = (words::ranks(&ranks, 8), ranks.len() - 1);
-        ledger.note(format!("the replay numbers the log's {source} from 0 to {last}"));
+        deviations.note(format!("the replay numbers the log's {source} from 0 to {last}"));
     }
     let serde_json::Value::Object(check) = serde_json::to_value(&diagnosis)? else {
         unreachable!("a diagnosis is a struct")
     };
     let kinds = schedule.kinds().iter().map(ToString::to_string).collect();
     let comms = select::comms(&job);
-    let mut brief = Brief { check, faulty, ranks, planned, kinds, comms, ledger, warnings };
+    let mut overview =
+        Overview { check, faulty, ranks, planned, kinds, comms, deviations, warnings };
 
     if args.check || faulty && !args.reproduce {
-        let summary = Summary::of_check(brief);
+        let summary = Summary::of_check(overview);
         if args.json {
             output::print_json(&summary.json())?;
         } else if print_verdict(&diagnosis)? != Exit::Fault {
@@ -78,18 +79,23 @@ pub fn prepare(args: &Args, launcher: Option<&Launcher>) -> Result<Prepared> {
     if planned == 0 {
         let on = if args.comm.is_some() { " on this communicator" } else { "" };
         ensure!(job.records() > 0, "the log holds no calls{on}");
-        bail!("none of the log's calls{on} can be replayed\n{}", summary::remarks(&brief.ledger));
+        bail!(
+            "none of the log's calls{on} can be replayed\n{}",
+            summary::remarks(&overview.deviations)
+        );
     }
-    check_ranks(args, launcher, &job, brief.ranks.len())?;
+    check_ranks(args, launcher, &job, overview.ranks.len())?;
     match diagnosis.verdict {
         Verdict::Healthy => {}
-        Verdict::Inconclusive => brief.ledger.note(format!("the check cannot tell: {headline}")),
+        Verdict::Inconclusive => {
+            overview.deviations.note(format!("the check cannot tell: {headline}"))
+        }
         verdict => log::info!("reproducing {verdict}: {headline}"),
     }
-    let programs = schedule.programs(args.pace, &mut brief.ledger);
+    let programs = schedule.programs(args.pace, &mut overview.deviations);
     check_memory(args.backend, launcher, &programs)?;
     warn_of_mixing(args)?;
-    Ok(Prepared::Run(Box::new(Script { brief, programs })))
+    Ok(Prepared::Run(Box::new(Script { overview, programs })))
 }
 
 /// Brings a clean verdict into line with what planning found.

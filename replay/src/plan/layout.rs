@@ -1,68 +1,68 @@
-//! Which record sits at each place of each communicator.
+//! Which record has each place of each communicator.
 
 use collscope_model::Job;
 use collscope_model::job::{Comm, CommId, Member};
 use collscope_report::words;
 
-use crate::ledger::Ledger;
+use crate::deviations::Deviations;
 
 /// A place in a communicator.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Seat {
+pub struct Membership {
     /// An index into [`Job::ranks`].
     pub rank: usize,
     /// `None` when the rank's record does not mention the communicator.
     pub member: Option<u32>,
 }
 
-impl Seat {
+impl Membership {
     pub fn member_in(self, job: &Job) -> Option<&Member> {
         Some(&job.ranks()[self.rank].members[self.member? as usize])
     }
 }
 
 pub struct Layout {
-    /// Each communicator's seats, or why it cannot be rebuilt.
-    comms: Vec<Result<Vec<Seat>, String>>,
+    /// Each communicator's memberships, or why it cannot be rebuilt.
+    comms: Vec<Result<Vec<Membership>, String>>,
     /// By rank and member.
     places: Vec<Vec<Option<u32>>>,
 }
 
 impl Layout {
-    pub fn new(job: &Job, ledger: &mut Ledger) -> Self {
+    pub fn new(job: &Job, deviations: &mut Deviations) -> Self {
         let mut holders = vec![Vec::new(); job.comms().len()];
         let mut used = vec![false; job.comms().len()];
         for (rank, record) in job.ranks().iter().enumerate() {
             for (member, at) in record.members.iter().zip(0..) {
-                holders[member.comm.0 as usize].push(Seat { rank, member: Some(at) });
+                holders[member.comm.0 as usize].push(Membership { rank, member: Some(at) });
             }
             record.ops.iter().for_each(|op| used[record.member_of(op).comm.0 as usize] = true);
         }
         let mut places: Vec<_> = job.ranks().iter().map(|r| vec![None; r.members.len()]).collect();
         let mut comms = Vec::new();
         for ((comm, holders), used) in job.comms().iter().zip(holders).zip(used) {
-            let seats = seat(job, comm, &holders);
-            for (seat, place) in seats.iter().flatten().zip(0..) {
-                if let Some(member) = seat.member {
-                    places[seat.rank][member as usize] = Some(place);
+            let memberships = membership(job, comm, &holders);
+            for (membership, place) in memberships.iter().flatten().zip(0..) {
+                if let Some(member) = membership.member {
+                    places[membership.rank][member as usize] = Some(place);
                 }
             }
-            if used && seats.is_ok() {
-                note_guesses(job, comm, &holders, ledger);
+            if used && memberships.is_ok() {
+                note_guesses(job, comm, &holders, deviations);
             }
-            comms.push(seats);
+            comms.push(memberships);
         }
         Self { comms, places }
     }
 
-    pub fn seats(&self, comm: CommId) -> Result<&[Seat], &str> {
+    pub fn memberships(&self, comm: CommId) -> Result<&[Membership], &str> {
         self.comms[comm.0 as usize].as_deref().map_err(String::as_str)
     }
 
     /// The communicators that can be rebuilt.
-    pub fn whole(&self) -> impl Iterator<Item = (CommId, &[Seat])> {
+    pub fn whole(&self) -> impl Iterator<Item = (CommId, &[Membership])> {
         (0..self.comms.len() as u32)
-            .filter_map(|id| Some((CommId(id), self.seats(CommId(id)).ok()?)))
+            .filter_map(|id| Some((CommId(id), self.memberships(CommId(id)).ok()?)))
     }
 
     /// A rank's place in a communicator that can be rebuilt.
@@ -71,9 +71,10 @@ impl Layout {
     }
 }
 
-fn seat(job: &Job, comm: &Comm, holders: &[Seat]) -> Result<Vec<Seat>, String> {
+fn membership(job: &Job, comm: &Comm, holders: &[Membership]) -> Result<Vec<Membership>, String> {
     let name = words::name(comm.label());
-    let stated = |seat: &Seat| seat.member_in(job)?.comm_rank.map(|place| place as usize);
+    let stated =
+        |membership: &Membership| membership.member_in(job)?.comm_rank.map(|place| place as usize);
     let least = holders.iter().filter_map(stated).map(|place| place + 1).max().unwrap_or(0);
     let size = comm.size.map_or(least.max(holders.len()), |size| size as usize);
     let contradiction = || format!("the records contradict each other on the ranks of {name:?}");
@@ -92,42 +93,48 @@ fn seat(job: &Job, comm: &Comm, holders: &[Seat]) -> Result<Vec<Seat>, String> {
         return Err(lacking(holders.len()));
     }
 
-    let mut seats: Vec<Option<Seat>> = vec![None; size];
+    let mut memberships: Vec<Option<Membership>> = vec![None; size];
     for (holder, place) in holders.iter().filter_map(|holder| Some((holder, stated(holder)?))) {
-        if seats[place].replace(*holder).is_some() {
+        if memberships[place].replace(*holder).is_some() {
             return Err(contradiction());
         }
     }
-    let mut unplaced: Vec<Seat> = holders.iter().copied().filter(|h| stated(h).is_none()).collect();
-    for (seat, global) in seats.iter_mut().zip(&comm.ranks).filter(|(seat, _)| seat.is_none()) {
+    let mut unplaced: Vec<Membership> =
+        holders.iter().copied().filter(|h| stated(h).is_none()).collect();
+    for (membership, global) in
+        memberships.iter_mut().zip(&comm.ranks).filter(|(membership, _)| membership.is_none())
+    {
         let rank = global.and_then(|n| job.ranks().binary_search_by_key(&n, |r| r.rank).ok());
         let Some(rank) = rank else { continue };
         match unplaced.binary_search_by_key(&rank, |holder| holder.rank) {
-            Ok(at) => *seat = Some(unplaced.remove(at)),
-            Err(_) => *seat = Some(Seat { rank, member: None }),
+            Ok(at) => *membership = Some(unplaced.remove(at)),
+            Err(_) => *membership = Some(Membership { rank, member: None }),
         }
     }
     let mut unplaced = unplaced.into_iter();
-    let seats: Vec<Seat> =
-        seats.into_iter().filter_map(|s| s.or_else(|| unplaced.next())).collect();
-    let mut ranks: Vec<usize> = seats.iter().map(|seat| seat.rank).collect();
+    let memberships: Vec<Membership> =
+        memberships.into_iter().filter_map(|s| s.or_else(|| unplaced.next())).collect();
+    let mut ranks: Vec<usize> = memberships.iter().map(|membership| membership.rank).collect();
     ranks.sort_unstable();
     if unplaced.next().is_some() || !ranks.is_sorted_by(|a, b| a < b) {
         return Err(contradiction());
     }
-    if seats.len() < size { Err(lacking(seats.len())) } else { Ok(seats) }
+    if memberships.len() < size { Err(lacking(memberships.len())) } else { Ok(memberships) }
 }
 
-fn note_guesses(job: &Job, comm: &Comm, holders: &[Seat], ledger: &mut Ledger) {
-    let placed = |seat: &Seat| seat.member_in(job).is_some_and(|m| m.comm_rank.is_some());
+fn note_guesses(job: &Job, comm: &Comm, holders: &[Membership], deviations: &mut Deviations) {
+    let placed =
+        |membership: &Membership| membership.member_in(job).is_some_and(|m| m.comm_rank.is_some());
     if comm.unidentified {
-        ledger.note(
+        deviations.note(
             "the log does not say which ranks share a communicator: assumed from sizes and order",
         );
     } else if comm.size.is_none() {
-        ledger.note("the log does not list every group's ranks: assumed to be those that used it");
+        deviations
+            .note("the log does not list every group's ranks: assumed to be those that used it");
     }
     if !holders.iter().all(placed) && comm.ranks.iter().flatten().count() < holders.len() {
-        ledger.note("the log lacks ranks' places in a communicator: assumed to be in rank order");
+        deviations
+            .note("the log lacks ranks' places in a communicator: assumed to be in rank order");
     }
 }

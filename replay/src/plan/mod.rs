@@ -3,32 +3,34 @@
 //! | Module | Question |
 //! |---|---|
 //! | `layout` | Who is in each communicator? |
-//! | `meetings` | Which calls of different ranks belong together, and which lack a partner? |
-//! | `terms` | What arguments do they use? |
+//! | `assumed` | What must be assumed before the analysis can match the ranks' calls? |
+//! | `selection` | Which matched ops do all their ranks have? |
+//! | `arguments` | What arguments do they use? |
 //! | `order` | Where do the splits go, and does it all run? |
 //! | `programs` | What does one rank do? |
 
+mod arguments;
+mod assumed;
 mod layout;
-mod meetings;
 mod order;
 mod programs;
-mod terms;
+mod selection;
 #[cfg(test)]
 mod tests;
 
 use collscope_model::job::{CommId, EventKind};
 use collscope_model::{Job, OpKind};
 
-use crate::ledger::Ledger;
+use crate::deviations::Deviations;
 use layout::Layout;
-use meetings::Meetings;
 use order::Order;
+use selection::Selection;
 
 /// The calls that will be replayed.
 pub struct Schedule<'a> {
     job: &'a Job,
     layout: Layout,
-    meetings: Meetings<'a>,
+    selection: Selection<'a>,
     order: Order,
     /// The communicators to rebuild.
     comms: Vec<CommId>,
@@ -40,32 +42,35 @@ pub struct Schedule<'a> {
 
 impl<'a> Schedule<'a> {
     /// Unless it is to `keep_faults`, the schedule runs to its end whatever the job holds.
-    pub fn new(job: &'a Job, keep_faults: bool, ledger: &mut Ledger) -> Self {
-        let layout = Layout::new(job, ledger);
-        let mut meetings = meetings::find(job, &layout, keep_faults, ledger);
-        let mut doubtful = meetings.disagreed;
+    pub fn new(job: &'a Job, keep_faults: bool, deviations: &mut Deviations) -> Self {
+        let layout = Layout::new(job, deviations);
+        let mut selection = selection::select(job, &layout, keep_faults, deviations);
+        let mut doubtful = selection.disagreed;
         let mut order = Order::new(job, &layout, true);
-        if !order.rehearse(job, &meetings).1 {
+        if !order.rehearse(job, &selection).1 {
             order = Order::new(job, &layout, false);
-            let (met, through) = order.rehearse(job, &meetings);
+            let (met, through) = order.rehearse(job, &selection);
             if !through && !keep_faults {
-                drop_unmet(job, &mut meetings, &met, ledger);
+                drop_unmet(job, &mut selection, &met, deviations);
                 doubtful = true;
             }
         }
 
         let mut needed = vec![false; job.comms().len()];
-        let used = meetings.terms.iter().map(|terms| terms.comm);
-        let split =
-            order.wishes.iter().flat_map(|wish| [wish.parent].into_iter().chain(wish.child));
+        let used = selection.arguments.iter().map(|arguments| arguments.comm);
+        let split = order
+            .split_calls
+            .iter()
+            .flat_map(|split_call| [split_call.parent].into_iter().chain(split_call.child));
         used.chain(split).for_each(|comm| needed[comm.0 as usize] = true);
         let comms = || layout.whole().filter(|(comm, _)| needed[comm.0 as usize]);
-        let mut ranks: Vec<usize> = comms().flat_map(|(_, seats)| seats).map(|s| s.rank).collect();
+        let mut ranks: Vec<usize> =
+            comms().flat_map(|(_, memberships)| memberships).map(|s| s.rank).collect();
         ranks.sort_unstable();
         ranks.dedup();
         let comms = comms().map(|(comm, _)| comm).collect();
-        note_other_calls(job, ledger);
-        Self { job, layout, meetings, order, comms, ranks, doubtful }
+        note_other_calls(job, deviations);
+        Self { job, layout, selection, order, comms, ranks, doubtful }
     }
 
     /// The source's number for each rank of the replay.
@@ -75,35 +80,37 @@ impl<'a> Schedule<'a> {
 
     /// The calls of the busiest rank.
     pub fn calls(&self) -> u64 {
-        let calls = self.meetings.of.iter().map(|ops| ops.iter().flatten().count() as u64);
+        let calls = self.selection.of.iter().map(|ops| ops.iter().flatten().count() as u64);
         calls.max().unwrap_or(0)
     }
 
     /// The ops that it has, each once.
     pub fn kinds(&self) -> Vec<OpKind> {
-        let has = |kind: &OpKind| self.meetings.terms.iter().any(|terms| terms.kind == *kind);
+        let has = |kind: &OpKind| {
+            self.selection.arguments.iter().any(|arguments| arguments.kind == *kind)
+        };
         OpKind::ALL.iter().copied().filter(has).collect()
     }
 }
 
-fn drop_unmet(job: &Job, meetings: &mut Meetings, met: &[bool], ledger: &mut Ledger) {
-    for (record, ops) in job.ranks().iter().zip(&mut meetings.of) {
-        for (op, meeting) in record.ops.iter().zip(ops) {
-            if meeting.take_if(|&mut meeting| !met[meeting as usize]).is_some() {
+fn drop_unmet(job: &Job, selection: &mut Selection, met: &[bool], deviations: &mut Deviations) {
+    for (record, ops) in job.ranks().iter().zip(&mut selection.of) {
+        for (op, planned) in record.ops.iter().zip(ops) {
+            if planned.take_if(|&mut planned| !met[planned as usize]).is_some() {
                 let reason = "in or behind a deadlock, as far as the log tells";
-                ledger.skip_call(record.rank, &op.call, reason);
+                deviations.skip_call(record.rank, &op.call, reason);
             }
         }
     }
 }
 
-fn note_other_calls(job: &Job, ledger: &mut Ledger) {
+fn note_other_calls(job: &Job, deviations: &mut Deviations) {
     for record in job.ranks() {
         for event in &record.events {
             match &event.kind {
-                EventKind::Register { .. } => ledger.ignore(record.rank, "register"),
-                EventKind::Deregister { .. } => ledger.ignore(record.rank, "deregister"),
-                EventKind::Other { name } => ledger.ignore(record.rank, name),
+                EventKind::Register { .. } => deviations.ignore(record.rank, "register"),
+                EventKind::Deregister { .. } => deviations.ignore(record.rank, "deregister"),
+                EventKind::Other { name } => deviations.ignore(record.rank, name),
                 _ => {}
             }
         }

@@ -4,12 +4,12 @@ use collscope_model::Job;
 use collscope_model::job::{CommId, EventKind, History, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::layout::{Layout, Seat};
-use super::meetings::Meetings;
+use super::layout::{Layout, Membership};
+use super::selection::Selection;
 
 /// One rank's part in a split.
 #[derive(Clone, Copy, Debug)]
-pub struct Wish {
+pub struct SplitCall {
     /// An index into [`Order::splits`].
     pub split: usize,
     pub parent: CommId,
@@ -23,7 +23,7 @@ pub struct Wish {
 pub enum Item {
     /// The ops of its record from the first index up to the second: one, or a group.
     Batch(u32, u32),
-    /// An index into [`Order::wishes`].
+    /// An index into [`Order::split_calls`].
     Split(u32),
     Destroy(CommId),
 }
@@ -32,7 +32,7 @@ pub enum Item {
 pub struct Order {
     /// By rank.
     pub items: Vec<Vec<Item>>,
-    pub wishes: Vec<Wish>,
+    pub split_calls: Vec<SplitCall>,
     /// How many ranks take part in each split.
     splits: Vec<u32>,
     /// The communicators that those splits make.
@@ -43,12 +43,12 @@ impl Order {
     /// With `lifetimes`, communicators are split and destroyed where the log has that.
     pub fn new(job: &Job, layout: &Layout, lifetimes: bool) -> Self {
         let mut order = Self::default();
-        // The wish of each (rank, event).
-        let mut wishes = FxHashMap::default();
+        // The split call of each (rank, event).
+        let mut split_calls = FxHashMap::default();
         if lifetimes {
             let logged = logged_splits(job);
-            for (parent, seats) in layout.whole() {
-                order.add_splits(job, layout, (parent, seats), &logged, &mut wishes);
+            for (parent, memberships) in layout.whole() {
+                order.add_splits(job, layout, (parent, memberships), &logged, &mut split_calls);
             }
         }
         for (rank, record) in job.ranks().iter().enumerate() {
@@ -57,7 +57,7 @@ impl Order {
                 EventKind::CommDestroy { member } => {
                     Some((event.ops_before, Item::Destroy(record.members[member as usize].comm)))
                 }
-                _ => Some((event.ops_before, Item::Split(*wishes.get(&(rank, at))?))),
+                _ => Some((event.ops_before, Item::Split(*split_calls.get(&(rank, at))?))),
             });
             order.items.push(interleave(record, events));
         }
@@ -69,60 +69,64 @@ impl Order {
         &mut self,
         job: &Job,
         layout: &Layout,
-        (parent, seats): (CommId, &[Seat]),
+        (parent, memberships): (CommId, &[Membership]),
         logged: &FxHashMap<(usize, u32), Vec<usize>>,
         by_event: &mut FxHashMap<(usize, usize), u32>,
     ) {
         for nth in 0.. {
             let split = self.splits.len();
-            let wish = |seat: &Seat| {
-                seat.member_in(job).filter(|member| member.history == History::Whole)?;
-                let at = *logged.get(&(seat.rank, seat.member?))?.get(nth)?;
-                let record = &job.ranks()[seat.rank];
+            let split_call = |membership: &Membership| {
+                membership.member_in(job).filter(|member| member.history == History::Whole)?;
+                let at = *logged.get(&(membership.rank, membership.member?))?.get(nth)?;
+                let record = &job.ranks()[membership.rank];
                 let EventKind::CommSplit { color, key, member, .. } = record.events[at].kind else {
                     return None;
                 };
                 let color = color.map(u32::try_from).transpose().ok()?;
                 let child = member.map(|member| record.members[member as usize].comm);
-                Some((at, Wish { split, parent, color, key, child }))
+                Some((at, SplitCall { split, parent, color, key, child }))
             };
-            let Some(wishes) = seats.iter().map(wish).collect::<Option<Vec<_>>>() else { return };
+            let Some(split_calls) = memberships.iter().map(split_call).collect::<Option<Vec<_>>>()
+            else {
+                return;
+            };
             let mut parts: FxHashMap<u32, Vec<(i64, usize)>> = FxHashMap::default();
-            for (place, (_, wish)) in wishes.iter().enumerate() {
-                if let Some(color) = wish.color {
-                    parts.entry(color).or_default().push((wish.key, place));
+            for (place, (_, split_call)) in split_calls.iter().enumerate() {
+                if let Some(color) = split_call.color {
+                    parts.entry(color).or_default().push((split_call.key, place));
                 }
             }
             let borne_out = parts.values_mut().all(|part| {
                 part.sort_unstable();
-                let child = wishes[part[0].1].1.child;
-                let ranks = part.iter().map(|&(_, place)| seats[place].rank);
+                let child = split_calls[part[0].1].1.child;
+                let ranks = part.iter().map(|&(_, place)| memberships[place].rank);
                 let holds = |child| {
-                    layout.seats(child).is_ok_and(|own| own.iter().map(|s| s.rank).eq(ranks))
+                    layout.memberships(child).is_ok_and(|own| own.iter().map(|s| s.rank).eq(ranks))
                         && !self.children.contains(&child)
                 };
-                part.iter().all(|&(_, place)| wishes[place].1.child == child)
+                part.iter().all(|&(_, place)| split_calls[place].1.child == child)
                     && child.is_none_or(holds)
             });
-            if !borne_out || wishes.iter().any(|(_, w)| w.color.is_none() && w.child.is_some()) {
+            if !borne_out || split_calls.iter().any(|(_, w)| w.color.is_none() && w.child.is_some())
+            {
                 return;
             }
-            for (seat, (event, wish)) in seats.iter().zip(wishes) {
-                by_event.insert((seat.rank, event), self.wishes.len() as u32);
-                self.children.extend(wish.child);
-                self.wishes.push(wish);
+            for (membership, (event, split_call)) in memberships.iter().zip(split_calls) {
+                by_event.insert((membership.rank, event), self.split_calls.len() as u32);
+                self.children.extend(split_call.child);
+                self.split_calls.push(split_call);
             }
-            self.splits.push(seats.len() as u32);
+            self.splits.push(memberships.len() as u32);
         }
     }
 
-    /// Runs the ranks on paper. Says which meetings take place, and whether all went through.
-    pub fn rehearse(&self, job: &Job, meetings: &Meetings) -> (Vec<bool>, bool) {
-        let first_split = meetings.all.len();
-        let calls = meetings.all.iter().map(|meeting| meeting.calls);
+    /// Runs the ranks on paper. Says which planned ops take place, and whether all went through.
+    pub fn rehearse(&self, job: &Job, selection: &Selection) -> (Vec<bool>, bool) {
+        let first_split = selection.all.len();
+        let calls = selection.all.iter().map(|planned| planned.calls);
         let mut absent: Vec<u32> = calls.chain(self.splits.iter().copied()).collect();
         let mut waiting: FxHashMap<usize, Vec<usize>> = FxHashMap::default();
-        // Each rank's next item, and how many meetings it waits in.
+        // Each rank's next item, and how many planned ops it waits in.
         let mut cursors = vec![(0, 0); self.items.len()];
         let mut awake: Vec<usize> = (0..self.items.len()).collect();
         while let Some(rank) = awake.pop() {
@@ -130,12 +134,12 @@ impl Order {
                 cursors[rank].0 += 1;
                 let (ops, split) = match item {
                     Item::Batch(first, end) => (first as usize..end as usize, None),
-                    Item::Split(wish) => {
-                        (0..0, Some(first_split + self.wishes[wish as usize].split))
+                    Item::Split(split_call) => {
+                        (0..0, Some(first_split + self.split_calls[split_call as usize].split))
                     }
                     Item::Destroy(_) => continue,
                 };
-                let entered = meetings.of[rank][ops].iter().flatten().map(|&met| met as usize);
+                let entered = selection.of[rank][ops].iter().flatten().map(|&met| met as usize);
                 for met in entered.chain(split) {
                     absent[met] -= 1;
                     if absent[met] > 0 {
@@ -163,8 +167,8 @@ impl Order {
             items.iter().all(|item| match *item {
                 Item::Batch(first, end) => (record.ops[first as usize..end as usize].iter())
                     .all(|op| live.contains(&record.member_of(op).comm)),
-                Item::Split(wish) => {
-                    let Wish { parent, child, .. } = self.wishes[wish as usize];
+                Item::Split(split_call) => {
+                    let SplitCall { parent, child, .. } = self.split_calls[split_call as usize];
                     live.contains(&parent) && child.is_none_or(|child| live.insert(child))
                 }
                 Item::Destroy(comm) => live.remove(&comm),

@@ -6,10 +6,10 @@ use collscope_model::job::{Call, CommId, OpRecord, Rank, Source, Time};
 use rustc_hash::FxHashMap;
 
 use super::Schedule;
-use super::layout::Seat;
+use super::layout::Membership;
 use super::order::Item;
-use crate::ledger::Ledger;
-use crate::program::{Action, Parts, Pause, Program, Shape, Split, Step, Team, Timed};
+use crate::deviations::Deviations;
+use crate::program::{Action, CommSpec, Parts, Pause, Program, Shape, Split, Step, Timed};
 
 /// A program, and what is needed to add to it.
 #[derive(Default)]
@@ -17,7 +17,7 @@ struct Draft {
     program: Program,
     /// Each communicator's index in the program.
     comms: FxHashMap<CommId, usize>,
-    /// The action for each (terms, call, grouped).
+    /// The action for each (arguments, call, grouped).
     shapes: FxHashMap<(u32, *const Call, bool), u32>,
 }
 
@@ -30,23 +30,25 @@ impl Draft {
 
 impl Schedule<'_> {
     /// The program of each rank. With `pace`, they pause where the source did.
-    pub fn programs(&self, pace: bool, ledger: &mut Ledger) -> Vec<Program> {
+    pub fn programs(&self, pace: bool, deviations: &mut Deviations) -> Vec<Program> {
         let mut drafts = self.open();
-        let parts: Vec<Vec<Parts>> = (self.meetings.terms.iter())
-            .map(|terms| terms.exchange.as_ref().map_or(Vec::new(), |exchange| exchange.parts()))
+        let parts: Vec<Vec<Parts>> = (self.selection.arguments.iter())
+            .map(|arguments| {
+                arguments.exchange.as_ref().map_or(Vec::new(), |exchange| exchange.parts())
+            })
             .collect();
         // Only ranks on one host share a clock, so only they can start apart.
         let mut origins: FxHashMap<Option<&str>, Time> = FxHashMap::default();
         for &rank in &self.ranks {
             let record = &self.job.ranks()[rank];
-            let mut ops = record.ops.iter().zip(&self.meetings.of[rank]);
+            let mut ops = record.ops.iter().zip(&self.selection.of[rank]);
             if let Some(begin) = ops.find_map(|(op, met)| met.and(op.begin)) {
                 let origin = origins.entry(record.host.as_deref()).or_insert(begin);
                 *origin = begin.min(*origin);
             }
         }
         if pace && origins.is_empty() {
-            ledger.note("the log has no times, so --pace has no gaps to keep");
+            deviations.note("the log has no times, so --pace has no gaps to keep");
         }
         for (&rank, draft) in self.ranks.iter().zip(&mut drafts) {
             let host = self.job.ranks()[rank].host.as_deref();
@@ -57,15 +59,18 @@ impl Schedule<'_> {
         drafts.into_iter().map(|draft| draft.program).collect()
     }
 
-    fn seats(&self, comm: CommId) -> &[Seat] {
-        self.layout.seats(comm).expect("only whole communicators are scheduled")
+    fn memberships(&self, comm: CommId) -> &[Membership] {
+        self.layout.memberships(comm).expect("only whole communicators are scheduled")
     }
 
     /// Gives each rank its communicators. Those that no split in the log makes are split from the
     /// first at the start, as many at once as share no rank.
     fn open(&self) -> Vec<Draft> {
-        let number = |seat: &Seat| self.ranks.binary_search(&seat.rank).expect("it takes part");
-        let members = |comm| self.seats(comm).iter().map(|s| number(s) as u32).collect::<Vec<_>>();
+        let number = |membership: &Membership| {
+            self.ranks.binary_search(&membership.rank).expect("it takes part")
+        };
+        let members =
+            |comm| self.memberships(comm).iter().map(|s| number(s) as u32).collect::<Vec<_>>();
         let everyone: Vec<u32> = (0..self.ranks.len() as u32).collect();
         let is_given = |comm: &CommId| !self.order.children.contains(comm);
         let world = self.comms.iter().copied().filter(is_given).find(|&c| members(c) == everyone);
@@ -75,7 +80,7 @@ impl Schedule<'_> {
         for (draft, &place) in drafts.iter_mut().zip(&everyone) {
             let name = world.map_or("replay".to_owned(), |world| self.name(world));
             draft.program.library = library.unwrap_or_default().to_owned();
-            draft.program.comms.push(Team { name, members: everyone.clone(), place });
+            draft.program.comms.push(CommSpec { name, members: everyone.clone(), place });
             draft.comms.extend(world.map(|world| (world, 0)));
         }
         let apart = Split { parent: 0, color: None, key: 0, child: None };
@@ -86,7 +91,11 @@ impl Schedule<'_> {
                 let Draft { program, comms, .. } = &mut drafts[rank as usize];
                 let child = program.comms.len();
                 comms.insert(comm, child);
-                program.comms.push(Team { name: self.name(comm), members: members.clone(), place });
+                program.comms.push(CommSpec {
+                    name: self.name(comm),
+                    members: members.clone(),
+                    place,
+                });
                 if is_given(&comm) {
                     program.opening.resize(round.unwrap_or(0), apart);
                     let (color, key, child) = (Some(comm.0), place.into(), Some(child));
@@ -101,7 +110,7 @@ impl Schedule<'_> {
 
     /// Other tools' ids mean something to their users, so they serve as names.
     fn name(&self, comm: CommId) -> String {
-        let source = self.job.ranks()[self.seats(comm)[0].rank].source;
+        let source = self.job.ranks()[self.memberships(comm)[0].rank].source;
         let comm = self.job.comm(comm);
         match source {
             Source::Collscope | Source::CallLog => comm.name.as_deref().unwrap_or_default(),
@@ -124,21 +133,22 @@ impl Schedule<'_> {
             match item {
                 Item::Batch(first, end) => {
                     let range = first as usize..end as usize;
-                    let ops = record.ops[range.clone()].iter().zip(&self.meetings.of[rank][range]);
-                    let ops =
-                        ops.filter_map(|(op, met)| Some((op, self.meetings.all[(*met)? as usize])));
-                    for (op, meeting) in ops.clone() {
-                        let action = self.action(rank, record, op, meeting.terms, parts, draft);
-                        draft.program.steps.push(Step(action, meeting.turn, false));
+                    let ops = record.ops[range.clone()].iter().zip(&self.selection.of[rank][range]);
+                    let ops = ops
+                        .filter_map(|(op, met)| Some((op, self.selection.all[(*met)? as usize])));
+                    for (op, planned) in ops.clone() {
+                        let action = self.action(rank, record, op, planned.arguments, parts, draft);
+                        draft.program.steps.push(Step(action, planned.turn, false));
                     }
                     if let Some(pacer) = &mut pacer {
                         pause = pacer.pause_before(ops.map(|(op, _)| op));
                     }
                 }
-                Item::Split(wish) => {
-                    let wish = self.order.wishes[wish as usize];
-                    let (parent, color, key) = (draft.comms[&wish.parent], wish.color, wish.key);
-                    let child = wish.child.map(|child| draft.comms[&child]);
+                Item::Split(split_call) => {
+                    let split_call = self.order.split_calls[split_call as usize];
+                    let (parent, color, key) =
+                        (draft.comms[&split_call.parent], split_call.color, split_call.key);
+                    let child = split_call.child.map(|child| draft.comms[&child]);
                     let action = draft.push(Action::Split(Split { parent, color, key, child }));
                     draft.program.steps.push(Step(action, 0, false));
                 }
@@ -162,29 +172,30 @@ impl Schedule<'_> {
         rank: usize,
         record: &Rank,
         op: &OpRecord,
-        terms: u32,
+        arguments: u32,
         parts: &[Vec<Parts>],
         draft: &mut Draft,
     ) -> u32 {
         let (call, grouped) = (&op.call, op.group != 0);
-        let key = (terms, Arc::as_ptr(call), grouped);
+        let key = (arguments, Arc::as_ptr(call), grouped);
         let action = draft.shapes.get(&key).copied().unwrap_or_else(|| {
-            let (sides, terms) = (&parts[terms as usize], &self.meetings.terms[terms as usize]);
-            let place = self.layout.place(rank, op.member).expect("every holder has a seat");
-            let size = self.seats(terms.comm).len() as u32;
+            let (sides, arguments) =
+                (&parts[arguments as usize], &self.selection.arguments[arguments as usize]);
+            let place = self.layout.place(rank, op.member).expect("every holder has a membership");
+            let size = self.memberships(arguments.comm).len() as u32;
             let is_transfer = call.kind.is_p2p();
             let action = draft.push(Action::Call(Shape {
                 comm: draft.comms[&record.member_of(op).comm],
-                kind: if is_transfer { call.kind } else { terms.kind },
-                dtype: terms.dtype,
-                reduction: terms.reduction,
-                count: terms.count,
-                peer: call.peer.filter(|_| is_transfer).unwrap_or(terms.root),
+                kind: if is_transfer { call.kind } else { arguments.kind },
+                dtype: arguments.dtype,
+                reduction: arguments.reduction,
+                count: arguments.count,
+                peer: call.peer.filter(|_| is_transfer).unwrap_or(arguments.root),
                 parts: sides.get(place as usize).or(sides.first()).cloned(),
                 grouped,
-                algo: terms.algo.map(str::to_owned),
+                algo: arguments.algo.map(str::to_owned),
                 tag: call.tag.as_deref().map(str::to_owned),
-                bytes: terms.kind.bytes(terms.count, terms.dtype, size),
+                bytes: arguments.kind.bytes(arguments.count, arguments.dtype, size),
                 recorded: Timed::default(),
             }));
             draft.shapes.insert(key, action);

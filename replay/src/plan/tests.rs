@@ -7,8 +7,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::Schedule;
-use super::terms::Exchange;
-use crate::ledger::Ledger;
+use super::arguments::Exchange;
+use crate::deviations::Deviations;
 use crate::program::{Action, Demand, Pause, Program, Shape, total};
 
 /// A job under construction. Every rank's member 0 is the world.
@@ -35,9 +35,10 @@ impl Log {
     }
 
     fn op(&mut self, rank: u32, member: u32, call: Call) -> &mut OpRecord {
-        let lane = |call: &Call| call.kind.is_p2p().then_some((call.kind, call.peer));
+        let sequence = |call: &Call| call.kind.is_p2p().then_some((call.kind, call.peer));
         let ops = &mut self.rank(rank).ops;
-        let last = ops.iter().rfind(|op| op.member == member && lane(&op.call) == lane(&call));
+        let last =
+            ops.iter().rfind(|op| op.member == member && sequence(&op.call) == sequence(&call));
         let seq = last.map_or(0, |op| op.seq + 1);
         ops.push(OpRecord::new(Arc::new(call), member, seq, OpState::Ended(WorkResult::Success)));
         ops.last_mut().unwrap()
@@ -60,10 +61,10 @@ impl Log {
         (rank.members[0].history, rank.members[0].p2p_seq_exact) = (History::Window, false);
     }
 
-    fn plan(self, keep_faults: bool) -> (Vec<Program>, Ledger, bool) {
-        let (job, mut ledger): (Job, _) = (self.0.finish(), Ledger::default());
-        let schedule = Schedule::new(&job, keep_faults, &mut ledger);
-        (schedule.programs(true, &mut ledger), ledger, schedule.doubtful)
+    fn plan(self, keep_faults: bool) -> (Vec<Program>, Deviations, bool) {
+        let (job, mut deviations): (Job, _) = (self.0.finish(), Deviations::default());
+        let schedule = Schedule::new(&job, keep_faults, &mut deviations);
+        (schedule.programs(true, &mut deviations), deviations, schedule.doubtful)
     }
 }
 
@@ -88,8 +89,8 @@ fn counts(program: &Program) -> Vec<u64> {
     shapes(program).iter().map(|shape| shape.count).collect()
 }
 
-fn says(ledger: &Ledger, words: &str) -> bool {
-    ledger.notes.iter().any(|note| note.contains(words))
+fn says(deviations: &Deviations, words: &str) -> bool {
+    deviations.notes.iter().any(|note| note.contains(words))
 }
 
 #[test]
@@ -99,12 +100,13 @@ fn windows_replay_the_part_that_all_ranks_have() {
     log.wrap(0, 1);
     log.wrap(1, 4);
     log.rank(2).ops.truncate(7);
-    let (programs, ledger, doubtful) = log.plan(false);
+    let (programs, deviations, doubtful) = log.plan(false);
     assert!(programs.iter().all(|program| counts(program) == [5, 6, 7]));
-    let skips: Vec<_> = ledger.skips().into_iter().map(|skip| (skip.calls, skip.ranks)).collect();
+    let skips: Vec<_> =
+        deviations.skips().into_iter().map(|skip| (skip.calls, skip.ranks)).collect();
     assert_eq!(skips, [(2, vec![0, 1]), (4, vec![0, 2])]);
-    assert_eq!(ledger.skipped(), 5);
-    assert!(says(&ledger, "window") && !doubtful);
+    assert_eq!(deviations.skipped(), 5);
+    assert!(says(&deviations, "window") && !doubtful);
 }
 
 #[test]
@@ -127,22 +129,31 @@ fn transfers_that_each_window_numbers_apart_are_paired_rightly() {
 }
 
 #[test]
+fn the_collectives_of_a_batch_share_a_number_and_are_all_replayed() {
+    let mut log = Log::new(2);
+    for (count, seq) in [(1, 0), (2, 1), (3, 1), (4, 1), (5, 2)] {
+        (0..2).for_each(|rank| log.op(rank, 0, call(OpKind::AllReduce, count)).seq = seq);
+    }
+    assert!(log.plan(false).0.iter().all(|program| counts(program) == [1, 2, 3, 4, 5]));
+}
+
+#[test]
 fn a_lacking_detail_comes_from_a_peer_or_else_is_assumed_aloud() {
     let mut log = Log::new(2);
     log.op(0, 0, Call { dtype: None, reduction: None, ..call(OpKind::Reduce, 4) });
     log.op(1, 0, with_peer(OpKind::Reduce, 4, 1));
-    let (programs, ledger, _) = log.plan(false);
+    let (programs, deviations, _) = log.plan(false);
     let shape = shapes(&programs[0])[0];
     assert_eq!((shape.dtype, shape.reduction, shape.peer), (DType::I32, ReduceOp::Max, 1));
-    assert!(!says(&ledger, "assumed"));
+    assert!(!says(&deviations, "assumed"));
 
     let mut log = Log::new(2);
     log.each(0..2, 0, Call { count: Some(4), ..Call::new(OpKind::Reduce) });
-    let (programs, ledger, _) = log.plan(false);
+    let (programs, deviations, _) = log.plan(false);
     let shape = shapes(&programs[1])[0];
     assert_eq!((shape.dtype, shape.reduction, shape.peer), (DType::F32, ReduceOp::Sum, 0));
     assert!(
-        ["assumed f32", "assumed sum", "assumed rank 0"].iter().all(|note| says(&ledger, note))
+        ["assumed f32", "assumed sum", "assumed rank 0"].iter().all(|note| says(&deviations, note))
     );
 }
 
@@ -158,9 +169,10 @@ fn every_call_is_either_planned_or_listed() {
     log.each(0..2, 0, with_peer(OpKind::Broadcast, 1, 2));
     log.op(0, 0, call(OpKind::Recv, 1));
     log.each(0..2, 0, call(OpKind::AllGather, 8));
-    let (programs, ledger, _) = log.plan(false);
+    let (programs, deviations, _) = log.plan(false);
     assert!(programs.iter().all(|program| counts(program) == [8]));
-    let listed: Vec<_> = ledger.skips().iter().map(|s| format!("{}: {}", s.op, s.reason)).collect();
+    let listed: Vec<_> =
+        deviations.skips().iter().map(|s| format!("{}: {}", s.op, s.reason)).collect();
     let expected = [
         "allreduce: \"half-there\" has 4 ranks, but the log has the calls of only 1",
         "PutSignal: no backend has this op",
@@ -169,7 +181,7 @@ fn every_call_is_either_planned_or_listed() {
         "broadcast: the root is not a rank of the communicator",
     ];
     assert_eq!(listed, expected);
-    assert_eq!(ledger.skipped(), 5);
+    assert_eq!(deviations.skipped(), 5);
 }
 
 #[test]
@@ -186,15 +198,15 @@ fn faults_are_kept_only_on_request() {
         log.op(0, 0, call(OpKind::AllReduce, 5));
         log
     };
-    let (programs, ledger, doubtful) = faulty().plan(false);
+    let (programs, deviations, doubtful) = faulty().plan(false);
     assert_eq!(programs.iter().map(counts).collect::<Vec<_>>(), [[1], [1]]);
-    assert!(doubtful && ledger.skipped() == 4);
-    let (programs, ledger, _) = faulty().plan(true);
+    assert!(doubtful && deviations.skipped() == 4);
+    let (programs, deviations, _) = faulty().plan(true);
     assert_eq!(
         programs.iter().map(counts).collect::<Vec<_>>(),
         [&[1, 2, 4, 4, 5][..], &[1, 3, 4, 4]]
     );
-    assert_eq!(ledger.skipped(), 0);
+    assert_eq!(deviations.skipped(), 0);
 }
 
 #[test]
@@ -206,9 +218,9 @@ fn communicators_that_share_no_rank_are_split_off_at_once() {
     (1..3).for_each(|member| log.each(0..4, member, call(OpKind::AllReduce, 1)));
     let (programs, ..) = log.plan(false);
     assert!(programs.iter().all(|program| program.opening.len() == 2));
-    let teams: Vec<_> =
-        programs[0].comms.iter().map(|team| (&team.members[..], team.place)).collect();
-    assert_eq!(teams, [(&[0, 1, 2, 3][..], 0), (&[1, 0], 1), (&[0, 2], 0)]);
+    let comms: Vec<_> =
+        programs[0].comms.iter().map(|comm| (&comm.members[..], comm.place)).collect();
+    assert_eq!(comms, [(&[0, 1, 2, 3][..], 0), (&[1, 0], 1), (&[0, 2], 0)]);
 }
 
 #[test]

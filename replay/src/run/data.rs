@@ -8,7 +8,7 @@ use collscope_model::text;
 
 use crate::memory::{Buffers, Memory};
 use crate::pattern::Pattern;
-use crate::program::{Demand, Filling, LINE, Shape, Team};
+use crate::program::{CommSpec, Demand, Filling, LINE, Shape};
 
 /// A rank's inputs, which are written once, and its output. Every range is in bytes.
 pub struct Data {
@@ -75,16 +75,16 @@ impl Patterns {
         Self { ranks, all: Vec::new(), index: HashMap::new() }
     }
 
-    pub fn expect(&mut self, shape: &Shape, team: &Team) -> Expected {
+    pub fn expect(&mut self, shape: &Shape, comm: &CommSpec) -> Expected {
         let (filling, element) = (shape.filling(), shape.dtype.size());
-        let (count, output) = (shape.count as usize, shape.buffers(team).1 as usize);
-        let (place, peer, size) = (team.place as usize, shape.peer as usize, team.members.len());
+        let (count, output) = (shape.count as usize, shape.buffers(comm).1 as usize);
+        let (place, peer, size) = (comm.place as usize, shape.peer as usize, comm.members.len());
         let scatters =
             matches!(shape.kind, OpKind::ReduceScatter | OpKind::Scatter | OpKind::AllToAll);
         let first = if scatters { place * count } else { 0 };
         let ranks = self.ranks;
         if let Some((dtype, reduction)) = filling {
-            let make = || Pattern::reduced_over(dtype, reduction, &team.members, ranks);
+            let make = || Pattern::reduced_over(dtype, reduction, &comm.members, ranks);
             let piece =
                 Piece { pattern: self.find((filling, shape.comm), make), first, bytes: output };
             return Expected { pieces: vec![piece], stride: LINE as usize / element };
@@ -97,7 +97,7 @@ impl Patterns {
         let piece = |sender: usize| {
             let part =
                 shape.parts.as_ref().map(|p| (p.from[sender] as usize, p.recv[sender] as usize));
-            let ((first, count), rank) = (part.unwrap_or((first, count)), team.members[sender]);
+            let ((first, count), rank) = (part.unwrap_or((first, count)), comm.members[sender]);
             let pattern = self.find((None, rank as usize), || input(None, rank, ranks));
             Piece { pattern, first: first * element, bytes: count * element }
         };
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_result_that_is_changed_stale_swapped_or_unwritten_is_wrong() {
-        let team = Team { name: String::new(), members: vec![2, 0], place: 1 };
+        let comm = CommSpec { name: String::new(), members: vec![2, 0], place: 1 };
         let shape = Shape {
             comm: 0,
             kind: OpKind::AllGather,
@@ -151,7 +151,7 @@ mod tests {
             bytes[LINE as usize..].to_vec()
         };
         let mut patterns = Patterns::new(3);
-        let expected = patterns.expect(&shape, &team);
+        let expected = patterns.expect(&shape, &comm);
         let mut result = [second_turn(2), second_turn(0)].concat();
         assert!(patterns.is_right(&result, &expected, 1));
         assert!(!patterns.is_right(&result, &expected, 0));

@@ -2,13 +2,13 @@
 
 use collscope_algos::{Algo, Comm, DType, OpKind};
 
-use crate::ledger::Ledger;
+use crate::deviations::Deviations;
 use crate::pattern::DTYPES;
 use crate::program::{Action, Program, Shape};
 
 /// Gives calls of an element type that the backend lacks another, and takes out those that it
 /// cannot make at all. Returns for each action whether it stays.
-pub fn fit(program: &mut Program, world: &Comm, ledger: &mut Ledger) -> Vec<bool> {
+pub fn fit(program: &mut Program, world: &Comm, deviations: &mut Deviations) -> Vec<bool> {
     let mut uses = vec![0; program.actions.len()];
     program.steps.iter().for_each(|step| uses[step.0 as usize] += 1);
     let fit_one = |(action, uses): (&mut Action, u64)| {
@@ -16,11 +16,16 @@ pub fn fit(program: &mut Program, world: &Comm, ledger: &mut Ledger) -> Vec<bool
         let (kind, dtype, backend) = (shape.kind, shape.dtype, world.backend());
         let Some(usable) = usable_type(shape, world) else {
             let what = if world.algos(kind).is_empty() { "op" } else { "reduction" };
-            ledger.skip(0, kind.name(), &format!("the {backend} backend lacks this {what}"), uses);
+            deviations.skip(
+                0,
+                kind.name(),
+                &format!("the {backend} backend lacks this {what}"),
+                uses,
+            );
             return false;
         };
         if usable != dtype {
-            ledger.note(format!("{kind} of {dtype} ran as {usable}, with the same bytes"));
+            deviations.note(format!("{kind} of {dtype} ran as {usable}, with the same bytes"));
             retype(shape, usable);
         }
         true
@@ -62,7 +67,8 @@ pub fn algo(shape: &Shape, comm: &Comm, asked: Option<Algo>) -> Algo {
     };
     // NCCL's own `Ring` is not ours, and a source's names are taken only as we write them.
     let named = |name: &str| Algo::ALL.iter().copied().find(|algo| algo.name() == name);
-    let wishes = [asked, setting.and_then(named), shape.algo.as_deref().and_then(named)];
-    let mut had = wishes.into_iter().flatten().filter(|algo| comm.algos(shape.kind).contains(algo));
+    let preferred = [asked, setting.and_then(named), shape.algo.as_deref().and_then(named)];
+    let mut had =
+        preferred.into_iter().flatten().filter(|algo| comm.algos(shape.kind).contains(algo));
     had.next().unwrap_or_else(|| comm.default_algo(shape.kind, shape.count as usize, shape.dtype))
 }

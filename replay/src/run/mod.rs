@@ -1,6 +1,6 @@
 //! One rank's run of its program.
 
-mod crew;
+mod control;
 mod data;
 mod fit;
 mod player;
@@ -12,10 +12,10 @@ use collscope_algos::{Algo, Comm, OpKind};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
-use crate::ledger::Ledger;
+use crate::deviations::Deviations;
 use crate::memory::Buffers;
 use crate::program::{Action, Program, Timed, by_name};
-pub use crew::Crew;
+pub use control::Control;
 use player::Player;
 
 #[derive(Clone, Copy)]
@@ -54,13 +54,13 @@ pub struct Outcome {
     pub began: bool,
     pub tallies: Vec<Tally>,
     pub elapsed_ns: u64,
-    pub ledger: Ledger,
+    pub deviations: Deviations,
     pub failure: Option<String>,
 }
 
 /// Runs this rank's program. Rank 0 gets every rank's outcome, and the others none.
 pub fn run(
-    crew: &Crew,
+    control: &Control,
     world: Comm,
     mut program: Program,
     options: Options,
@@ -69,14 +69,14 @@ pub fn run(
     let is_call = |action: u32| matches!(program.actions[action as usize], Action::Call(_));
     let calls = program.steps.iter().filter(|step| is_call(step.0)).count();
 
-    let mut player = Player::new(&mut program, world, options, &mut outcome.ledger);
+    let mut player = Player::new(&mut program, world, options, &mut outcome.deviations);
     let mut result = Ok(());
-    if let (true, Ok(player)) = (crew.all(player.is_ok())?, &mut player) {
+    if let (true, Ok(player)) = (control.all(player.is_ok())?, &mut player) {
         result = player.open().inspect_err(|_| player.abort());
-        outcome.began = crew.all(result.is_ok())?;
+        outcome.began = control.all(result.is_ok())?;
     }
     if let (true, Ok(player)) = (outcome.began, &mut player) {
-        let bar = if crew.leads() { progress_bar(calls) } else { ProgressBar::hidden() };
+        let bar = if control.leads() { progress_bar(calls) } else { ProgressBar::hidden() };
         let start = Instant::now();
         result = player.play(&bar);
         outcome.elapsed_ns = start.elapsed().as_nanos() as u64;
@@ -89,7 +89,7 @@ pub fn run(
     outcome.failure =
         player.as_ref().err().or(result.as_ref().err()).map(|error| format!("{error:#}"));
     // The communicators live until all have ended, or a rank that is merely absent would seem dead.
-    crew.all(true).and_then(|_| crew.collect(outcome)).context("the replay has no results")
+    control.all(true).and_then(|_| control.collect(outcome)).context("the replay has no results")
 }
 
 fn progress_bar(calls: usize) -> ProgressBar {

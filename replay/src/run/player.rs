@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 
 use super::data::{Data, Expected, Patterns};
 use super::{Options, Tally, fit};
-use crate::ledger::Ledger;
+use crate::deviations::Deviations;
 use crate::memory::Memory;
 use crate::program::{Action, Demand, LINE, Pause, Program, Shape, Split, Step, Timed};
 
@@ -102,16 +102,16 @@ impl<'a> Player<'a> {
         program: &'a mut Program,
         world: Comm,
         options: Options,
-        ledger: &mut Ledger,
+        deviations: &mut Deviations,
     ) -> Result<Self> {
-        let stays = fit::fit(program, &world, ledger);
+        let stays = fit::fit(program, &world, deviations);
         let (program, demand) = (&*program, Demand::of(program));
         let data = Data::new(&world, options.buffers(&world), &demand)?;
         let mut patterns = Patterns::new(world.size());
         let ready = |(action, stays): (&'a Action, bool)| {
             let (Action::Call(shape), true) = (action, stays) else { return None };
-            let team = &program.comms[shape.comm];
-            let (input, output) = shape.buffers(team);
+            let comm = &program.comms[shape.comm];
+            let (input, output) = shape.buffers(comm);
             let sizes = |counts: &[u64]| counts.iter().map(|&count| count as usize).collect();
             Some(Ready {
                 shape,
@@ -125,7 +125,7 @@ impl<'a> Player<'a> {
                 input_start: data.start(shape),
                 input: input as usize,
                 output: output as usize,
-                expected: patterns.expect(shape, team),
+                expected: patterns.expect(shape, comm),
                 replayed: Timed::default(),
                 wrong: 0,
             })

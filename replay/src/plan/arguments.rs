@@ -3,12 +3,12 @@
 use collscope_model::job::{Call, CommId, PeerCounts};
 use collscope_model::{DType, OpKind, ReduceOp};
 
-use crate::ledger::Ledger;
+use crate::deviations::Deviations;
 use crate::program::{Parts, total};
 
 /// What all ranks of an op have in common.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Terms<'a> {
+pub struct Arguments<'a> {
     pub comm: CommId,
     /// `Send` for both ends of a transfer.
     pub kind: OpKind,
@@ -32,20 +32,20 @@ pub enum Exchange<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Flaw {
+pub enum Obstacle {
     /// The ranks made different calls.
     Disagreement,
     Unusable(&'static str),
 }
 
 /// The one value that the calls state, if any does.
-fn agreed<T: PartialEq>(values: impl Iterator<Item = Option<T>>) -> Result<Option<T>, Flaw> {
+fn agreed<T: PartialEq>(values: impl Iterator<Item = Option<T>>) -> Result<Option<T>, Obstacle> {
     let mut values = values.flatten();
     let first = values.next();
-    if values.all(|value| Some(value) == first) { Ok(first) } else { Err(Flaw::Disagreement) }
+    if values.all(|value| Some(value) == first) { Ok(first) } else { Err(Obstacle::Disagreement) }
 }
 
-impl<'a> Terms<'a> {
+impl<'a> Arguments<'a> {
     /// From the calls of all `size` ranks in order, or of a sender and its receiver, or of one rank
     /// that is to make its call whatever the others do. `hint` is a type that a peer stated.
     pub fn settle(
@@ -53,8 +53,8 @@ impl<'a> Terms<'a> {
         size: usize,
         calls: &[&'a Call],
         hint: Option<DType>,
-        ledger: &mut Ledger,
-    ) -> Result<Self, Flaw> {
+        deviations: &mut Deviations,
+    ) -> Result<Self, Obstacle> {
         let each = || calls.iter().copied();
         let family = |call: &Call| match call.kind {
             OpKind::Recv => OpKind::Send,
@@ -63,7 +63,7 @@ impl<'a> Terms<'a> {
         };
         let mut kind = agreed(each().map(|call| Some(family(call))))?.unwrap_or(OpKind::Other);
         if kind == OpKind::Other {
-            return Err(Flaw::Unusable("no backend has this op"));
+            return Err(Obstacle::Unusable("no backend has this op"));
         }
         let algo = each().find_map(|call| call.algo.as_deref());
         let (reduction, exchange) = (ReduceOp::Sum, None);
@@ -77,49 +77,50 @@ impl<'a> Terms<'a> {
         let reduction = agreed(each().map(|call| call.reduction.filter(|_| kind.reduces())))?;
         let root = agreed(each().map(|call| call.peer.filter(|_| kind.has_root())))?;
         if root.is_some_and(|root| root as usize >= size) {
-            return Err(Flaw::Unusable("the root is not a rank of the communicator"));
+            return Err(Obstacle::Unusable("the root is not a rank of the communicator"));
         }
         let (count, exchange) = if each().any(|call| call.kind == OpKind::AllToAllV) {
             kind = OpKind::AllToAllV;
-            let exchange = Exchange::of(calls, size, ledger)?;
+            let exchange = Exchange::of(calls, size, deviations)?;
             (exchange.mean_sent(), Some(exchange))
         } else {
-            (count(calls, ledger)?, None)
+            (count(calls, deviations)?, None)
         };
 
         if dtype.is_none() {
-            ledger.note("the log lacks the element type of some calls: assumed f32");
+            deviations.note("the log lacks the element type of some calls: assumed f32");
         }
         if reduction.is_none() && kind.reduces() {
-            ledger.note("the log lacks the reduction of some calls: assumed sum");
+            deviations.note("the log lacks the reduction of some calls: assumed sum");
         }
         if root.is_none() && kind.has_root() {
-            ledger.note("the log lacks the root of some calls: assumed rank 0");
+            deviations.note("the log lacks the root of some calls: assumed rank 0");
         }
         let (dtype, reduction) = (dtype.unwrap_or(DType::F32), reduction.unwrap_or(ReduceOp::Sum));
         Ok(Self { kind, dtype, reduction, count, root: root.unwrap_or(0), exchange, ..plain })
     }
 }
 
-fn count(calls: &[&Call], ledger: &mut Ledger) -> Result<u64, Flaw> {
+fn count(calls: &[&Call], deviations: &mut Deviations) -> Result<u64, Obstacle> {
     if let [send, recv] = calls
         && let (OpKind::Send, Some(sent), Some(room)) = (send.kind, send.count, recv.count)
         && sent < room
     {
-        ledger.note("some receives had more room than their message: assumed the message's size");
+        deviations
+            .note("some receives had more room than their message: assumed the message's size");
         return Ok(sent);
     }
     let uneven = |call: &&Call| call.count.is_none() && call.recv_count.is_some();
     if calls.iter().any(uneven) {
-        return Err(Flaw::Unusable("no backend has this op with uneven shares"));
+        return Err(Obstacle::Unusable("no backend has this op with uneven shares"));
     }
     agreed(calls.iter().map(|call| call.count))?.ok_or(NO_SIZE)
 }
 
-const NO_SIZE: Flaw = Flaw::Unusable("the log lacks the size");
+const NO_SIZE: Obstacle = Obstacle::Unusable("the log lacks the size");
 
 impl<'a> Exchange<'a> {
-    fn of(calls: &[&'a Call], size: usize, ledger: &mut Ledger) -> Result<Self, Flaw> {
+    fn of(calls: &[&'a Call], size: usize, deviations: &mut Deviations) -> Result<Self, Obstacle> {
         let per_peer = |call: &&'a Call| {
             call.peer_counts.as_deref().filter(|c| c.send.len() == size && c.recv.len() == size)
         };
@@ -133,7 +134,7 @@ impl<'a> Exchange<'a> {
             return if (0..size).all(arrives) {
                 Ok(Self::Known(all))
             } else {
-                Err(Flaw::Disagreement)
+                Err(Obstacle::Disagreement)
             };
         }
 
@@ -149,9 +150,9 @@ impl<'a> Exchange<'a> {
             return Err(NO_SIZE);
         }
         if totals.len() == size && total(&sent) != total(&received) {
-            return Err(Flaw::Disagreement);
+            return Err(Obstacle::Disagreement);
         }
-        ledger.note(
+        deviations.note(
             "the log has only the totals of some all-to-alls: assumed spread in proportion to them",
         );
         let even = |all| spread(all, &vec![1; size]);

@@ -11,9 +11,9 @@ use serde::de::DeserializeOwned;
 /// noticed by the backend or the launcher.
 const PATIENCE: Duration = Duration::from_secs(365 * 24 * 3600);
 
-pub struct Crew<'a>(pub &'a Comm);
+pub struct Control<'a>(pub &'a Comm);
 
-impl Crew<'_> {
+impl Control<'_> {
     pub fn leads(&self) -> bool {
         self.0.rank() == 0
     }

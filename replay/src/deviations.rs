@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 type Counts = BTreeMap<u32, u64>;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct Deviations {
     /// Sentences for the user.
     pub notes: BTreeSet<String>,
     /// Calls that move data, by reason and op.
@@ -28,7 +28,7 @@ pub struct Omission<'a> {
     pub ranks: Vec<u32>,
 }
 
-impl Ledger {
+impl Deviations {
     pub fn note(&mut self, note: impl AsRef<str>) {
         if !self.notes.contains(note.as_ref()) {
             self.notes.insert(note.as_ref().to_owned());
