@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod job;
+pub mod runs;
 mod sample;
 pub mod text;
 mod vocabulary;

@@ -18,3 +18,5 @@ mod whereabouts;
 pub mod words;
 
 pub use view::View;
+
+pub use words::utc;

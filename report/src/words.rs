@@ -157,7 +157,7 @@ pub fn awaited(job: &Job, rank: &Rank, op: &OpRecord) -> Option<u32> {
 
 /// Where an op was called, and the library's tag for it.
 pub fn call_site(op: &OpRecord) -> Option<String> {
-    let frame = op.call.stack.as_deref().and_then(<[_]>::first);
+    let frame = op.call.frames().first();
     let site = frame.map(|frame| {
         format!("{}:{}", name(frame.file.rsplit('/').next().unwrap_or_default()), frame.line)
     });

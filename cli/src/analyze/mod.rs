@@ -1,9 +1,12 @@
 //! `collscope analyze`: name the rank that hung or slowed the job.
 
+mod runs;
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
+use collscope_formats::import::Run;
 use collscope_model::Job;
 use serde::Serialize;
 
@@ -15,6 +18,7 @@ Examples:
   collscope analyze records/                  collscope's own records, of a live or an ended job
   collscope analyze ~/.cache/torch/           PyTorch Flight Recorder dumps
   collscope analyze slurm-4121.out.gz         a job log with NCCL or PyTorch watchdog lines
+  collscope analyze records/ --run 2          an earlier run, as --list-runs numbers them
   collscope analyze dumps/ --json | jq -r '.culprit_hosts[]'
 
 Verdicts:
@@ -35,6 +39,11 @@ pub struct Args {
     /// Records, dumps or logs: files, or folders to search. Formats are told by content
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    #[command(flatten)]
+    run: input::RunArg,
+    /// List the runs in the input, with their verdicts
+    #[arg(long, conflicts_with = "run")]
+    list_runs: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -47,6 +56,7 @@ struct Answer<'a> {
     warnings: &'a [String],
     records: usize,
     ranks: Vec<Process<'a>>,
+    runs: Vec<runs::Row<'a>>,
 }
 
 #[derive(Serialize)]
@@ -58,12 +68,20 @@ struct Process<'a> {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let job = input::load(&args.paths, &Options::default())?;
+    let mut options = args.run.pick(Options::for_summary());
+    options.records.rows_optional = true;
+    options.judged_runs = if args.list_runs { usize::MAX } else { runs::JUDGED };
+    let (job, mut runs) = input::load_with_runs(&args.paths, &options)?;
     let diagnosis = diagnose(&job);
+    runs::note_verdict(&mut runs, &diagnosis);
+    if args.list_runs {
+        return runs::print_list(&runs, args.json);
+    }
     if args.json {
-        output::print_json(&answer(&job, &diagnosis))?;
+        output::print_json(&answer(&job, &diagnosis, &runs))?;
     } else {
         print_verdict(&diagnosis)?;
+        output::print(&runs::other_failures(&runs))?;
     }
     // The process ends here, and freeing millions of ops one by one would only delay that.
     std::mem::forget(job);
@@ -85,12 +103,18 @@ pub fn exit_for(verdict: Verdict) -> Exit {
     }
 }
 
-fn answer<'a>(job: &'a Job, diagnosis: &'a Diagnosis) -> Answer<'a> {
+fn answer<'a>(job: &'a Job, diagnosis: &'a Diagnosis, runs: &'a [Run]) -> Answer<'a> {
     let ranks = job.ranks().iter().map(|rank| Process {
         rank: rank.rank,
         host: rank.host.as_deref(),
         pid: rank.pid,
         device: rank.device,
     });
-    Answer { diagnosis, warnings: job.warnings(), records: job.records(), ranks: ranks.collect() }
+    Answer {
+        diagnosis,
+        warnings: job.warnings(),
+        records: job.records(),
+        ranks: ranks.collect(),
+        runs: runs::rows(runs),
+    }
 }

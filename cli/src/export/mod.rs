@@ -29,6 +29,8 @@ pub struct Args {
     /// Record files, dumps or logs, or folders to search for them
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    #[command(flatten)]
+    run: input::RunArg,
     /// What to write
     #[arg(long, ignore_case = true)]
     format: Format,
@@ -56,7 +58,7 @@ enum Format {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let mut options = Options::default();
+    let mut options = args.run.pick(Options::default());
     options.records.samples = args.format == Format::Perfetto;
     options.records.call_log = args.format == Format::Jsonl;
     if args.watch {

@@ -33,6 +33,8 @@ pub struct Args {
     /// Call logs, records, RCCL or NCCL logs, or Flight Recorder dumps: files, or folders to search
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
+    #[command(flatten)]
+    pub run: crate::input::RunArg,
     /// Only check the ranks against each other, and run nothing
     #[arg(long, conflicts_with_all = ["reproduce", "out"])]
     pub check: bool,

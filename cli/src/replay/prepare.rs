@@ -37,7 +37,7 @@ pub enum Prepared {
 
 /// `launcher` is the one that has started the ranks, if any has.
 pub fn prepare(args: &Args, launcher: Option<&Launcher>) -> Result<Prepared> {
-    let mut options = Options::default();
+    let mut options = args.run.pick(Options::default());
     options.records.call_log = true;
     let mut job = input::load(&args.paths, &options)?;
     let warnings = job.warnings().to_vec();

@@ -29,6 +29,8 @@ pub struct Args {
     /// Record files, dumps or logs, or folders to search for them
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    #[command(flatten)]
+    run: input::RunArg,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -36,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     /// Follow a running job until it ends: rates, percentiles and what is stuck
-    #[arg(long, conflicts_with_all = ["json", "html"])]
+    #[arg(long, conflicts_with_all = ["json", "html", "run"])]
     watch: bool,
     /// The time between two updates
     #[arg(long, value_name = "TIME", default_value = "1s", requires = "watch", value_parser = follow::interval)]
@@ -50,7 +52,7 @@ pub fn run(args: Args) -> Result<Exit> {
     }
     let page_on_stdout = args.html.as_deref().is_some_and(file::is_stdout);
     ensure!(!(page_on_stdout && args.json), "--json needs standard output: give --html a file");
-    let job = input::load(&args.paths, &Options::default())?;
+    let job = input::load(&args.paths, &args.run.pick(Options::for_summary()))?;
     let view = View::new(&job);
     if let Some(path) = &args.html {
         file::spare_inputs(path, &args.paths, &job)?;

@@ -18,7 +18,7 @@ const PLAIN: Size = Size { width: 100, height: 60 };
 
 /// Shows a frame at every interval, until no rank is alive or nobody is reading.
 pub fn run(paths: &[PathBuf], interval: Duration) -> Result<()> {
-    let options = Options::default();
+    let options = Options::for_summary();
     let mut job = first_records(paths, &options)?;
     let mut screen = Screen::new();
     let mut baseline: Option<Baseline> = None;

@@ -10,7 +10,7 @@ use collscope_model::job::{Frame, OpRecord, Rank};
 
 /// Where an op was called, as `file:line`.
 fn call_site(op: &OpRecord) -> Option<String> {
-    let Frame { file, line, .. } = op.call.stack.as_deref()?.first()?;
+    let Frame { file, line, .. } = op.call.frames().first()?;
     Some(format!("{file}:{line}"))
 }
 

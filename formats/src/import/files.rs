@@ -117,3 +117,8 @@ pub fn some_paths(paths: &[&Path]) -> String {
         more => format!("{} and {more} more", shown.join(", ")),
     }
 }
+
+/// Nanoseconds since the Unix epoch.
+pub fn unix_ns(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
+}

@@ -12,6 +12,7 @@ mod plain;
 mod rccl;
 mod read;
 mod records;
+mod runs;
 mod torch;
 
 use std::io;
@@ -21,11 +22,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use collscope_model::Job;
 pub use collscope_record::reader::LoadOptions;
 
+use collscope_model::job::{JobBuilder, Source};
+pub use runs::Run;
+
+/// The most ops that a summary is made from. They take about 300 MB.
+const SUMMARY_OPS: usize = 2_000_000;
+
 /// What to read.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// What to read of collscope's own files.
     pub records: LoadOptions,
+    /// The number or the id of the run to read, if not the newest.
+    pub run: Option<String>,
+    /// How many of the other runs to diagnose, from the newest on.
+    pub judged_runs: usize,
+}
+
+impl Options {
+    /// For a verdict or a report, which take bounded memory however large the job is.
+    pub fn for_summary() -> Self {
+        let records = LoadOptions { max_ops: Some(SUMMARY_OPS), ..LoadOptions::default() };
+        Self { records, ..Self::default() }
+    }
 }
 
 /// Why there is no job. A damaged file is no error while anything else can be used.
@@ -38,6 +57,16 @@ pub enum Error {
         path: PathBuf,
         /// The cause.
         source: io::Error,
+    },
+    /// The run that was asked for is not among those found.
+    #[error(
+        "there is no run {wanted:?}: the input holds {count}, which `collscope analyze --list-runs` lists"
+    )]
+    NoSuchRun {
+        /// Its number or id.
+        wanted: String,
+        /// How many runs there are.
+        count: usize,
     },
     /// No file holds records.
     #[error("no usable records in {paths} ({files} {}); looked for:\n  - {}", if *files == 1 { "file" } else { "files" }, looked_for.join("\n  - "))]
@@ -53,7 +82,7 @@ pub enum Error {
     },
 }
 
-/// Reads the newest run that the files and folders hold.
+/// Reads one run of those that the files and folders hold.
 ///
 /// `progress` is called from several threads with the bytes read so far and the bytes in all.
 pub fn load(
@@ -61,27 +90,86 @@ pub fn load(
     options: &Options,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<Job, Error> {
+    Ok(load_with_runs(paths, options, progress)?.0)
+}
+
+/// Like [`load`], and also lists all runs, newest first.
+pub fn load_with_runs(
+    paths: &[PathBuf],
+    options: &Options,
+    progress: &(dyn Fn(u64, u64) + Sync),
+) -> Result<(Job, Vec<Run>), Error> {
     let mut warnings = Vec::new();
     let files = files::find(paths, &mut warnings)?;
     let total = files.iter().map(|file| file.bytes).fold(0, u64::saturating_add);
     let done = AtomicU64::new(0);
-    let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+    let advance =
+        |bytes| progress(total.min(done.fetch_add(bytes, Ordering::Relaxed) + bytes), total);
 
+    let records = records::Records::new(&options.records, &advance);
     // From the format that tells the most to the one that tells the least. Any text may be a log.
     let formats = [
-        read::format(records::Records { options: &options.records, advance: &advance }),
+        read::format(&records),
         read::format(torch::Dumps::default()),
         read::format(rccl::RcclLogs),
         read::format(log::Logs),
     ];
     let jobs = read::jobs(&files, &formats, &advance, &mut warnings);
-    combine::job(jobs, &files, warnings).map_err(|warnings| {
+    warnings.extend(records.warnings());
+    let is_usable = |job: &Job| {
+        combine::source(job) == Some(Source::Collscope)
+            || job.ranks().iter().any(|rank| !rank.members.is_empty())
+    };
+    let (jobs, unusable): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(is_usable);
+    warnings.extend(unusable.iter().flat_map(Job::warnings).cloned());
+    if jobs.is_empty() {
         let paths: Vec<&Path> = paths.iter().map(PathBuf::as_path).collect();
-        Error::NothingUsable {
+        return Err(Error::NothingUsable {
             paths: files::some_paths(&paths),
             files: files.len(),
             looked_for: formats.iter().flat_map(|format| format.looks_for()).copied().collect(),
             warnings,
+        });
+    }
+    let (mut job, runs) = choose(runs::group(jobs, &files), &records, options)?;
+    warnings.into_iter().for_each(|warning| job.warn(warning));
+    progress(total, total);
+    Ok((job.finish(), runs))
+}
+
+/// Reads the run that the options name, and diagnoses as many of the others as they ask for.
+fn choose(
+    parts: Vec<runs::Parts>,
+    records: &records::Records<'_>,
+    options: &Options,
+) -> Result<(JobBuilder, Vec<Run>), Error> {
+    let count = parts.len();
+    let mut runs: Vec<Run> =
+        parts.iter().zip(0..).map(|(run, at)| run.summary(count - at)).collect();
+    let chosen = match &options.run {
+        Some(wanted) => runs::find(&runs, wanted)
+            .ok_or_else(|| Error::NoSuchRun { wanted: wanted.clone(), count })?,
+        None => 0,
+    };
+    runs[chosen].chosen = true;
+    let left_out = runs::left_out(&parts, chosen).filter(|_| options.run.is_none());
+    let whole = |parts: runs::Parts, options: &LoadOptions| {
+        combine::merge(parts.jobs.into_iter().map(|job| records.fill(job, options)).collect())
+    };
+    if options.judged_runs > 0 {
+        records.judge_liveness(options.judged_runs.saturating_add(1));
+    }
+    let hang_only =
+        LoadOptions { last_ops: Some(64), op_budget: Some(200_000), ..LoadOptions::default() };
+    let mut wanted = None;
+    for (at, (parts, run)) in parts.into_iter().zip(&mut runs).enumerate() {
+        if at == chosen {
+            wanted = Some(parts);
+        } else if options.judged_runs > 0 && at <= options.judged_runs {
+            run.judge(&whole(parts, &hang_only));
         }
-    })
+    }
+    let mut job = whole(wanted.expect("the run was found"), &options.records).into_builder();
+    left_out.into_iter().for_each(|warning| job.warn(warning));
+    Ok((job, runs))
 }

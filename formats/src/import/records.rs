@@ -1,24 +1,78 @@
 //! collscope's own files. `collscope-record` reads them, since a rank does that too.
 
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use collscope_model::Job;
 use collscope_model::job::JobBuilder;
-use collscope_record::reader::{self, LoadOptions};
+use collscope_record::reader::{self, LoadOptions, Run};
 use rustc_hash::FxHashMap;
 
 use super::files::File;
 use super::importer::{Importer, Input, Reading};
 use super::read::late_bytes;
 
+/// A folder may hold many large runs, so `assemble` gives only their outlines: who took part, and
+/// when. [`Records::fill`] reads one.
 pub struct Records<'a> {
-    pub options: &'a LoadOptions,
-    pub advance: &'a (dyn Fn(u64) + Sync),
+    options: LoadOptions,
+    advance: &'a (dyn Fn(u64) + Sync),
+    found: Mutex<Found>,
 }
 
-impl Importer for Records<'_> {
-    /// Whether it begins as one of ours does.
-    type Held = bool;
+#[derive(Default)]
+struct Found {
+    runs: Vec<Run>,
+    warnings: Vec<String>,
+    /// What is left of each file's share of the progress.
+    unread: FxHashMap<Box<Path>, u64>,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(options: &LoadOptions, advance: &'a (dyn Fn(u64) + Sync)) -> Self {
+        let threads = rayon::current_num_threads();
+        Self {
+            options: LoadOptions { threads, ..options.clone() },
+            advance,
+            found: Mutex::default(),
+        }
+    }
+
+    fn found(&self) -> MutexGuard<'_, Found> {
+        self.found.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What was wrong with the files' headers.
+    pub fn warnings(&self) -> Vec<String> {
+        self.found().warnings.clone()
+    }
+
+    /// Finds out which processes of the newest runs live. That may take a wait, which they share.
+    pub fn judge_liveness(&self, runs: usize) {
+        let mut found = self.found();
+        reader::judge_liveness(found.runs.iter_mut().take(runs).flat_map(|run| &mut run.processes));
+    }
+
+    /// Reads the run that a job is the outline of. Any other job is whole already.
+    pub fn fill(&self, job: Job, options: &LoadOptions) -> Job {
+        let found = self.found();
+        let path = job.ranks().first().and_then(|rank| rank.path.as_ref());
+        let has_path = |run: &&Run| run.processes.iter().any(|process| Some(&process.path) == path);
+        let Some(run) = found.runs.iter().find(has_path) else { return job };
+        drop(job);
+        let progress = |path: &Path| (self.advance)(found.unread.get(path).copied().unwrap_or(0));
+        let mut whole = JobBuilder::default();
+        run.load(
+            &LoadOptions { threads: self.options.threads, ..options.clone() },
+            &mut whole,
+            &progress,
+        );
+        whole.finish()
+    }
+}
+
+impl Importer for &Records<'_> {
+    type Held = ();
 
     const LOOKS_FOR: &'static [&'static str] =
         &["collscope's record files, dumps and call logs (set COLLSCOPE_DIR)"];
@@ -28,29 +82,36 @@ impl Importer for Records<'_> {
         reader::is_record(head)
     }
 
-    fn read(&self, Input { file, content, .. }: Input<'_>) -> Reading<bool> {
+    fn read(&self, Input { file, content, .. }: Input<'_>) -> Reading<()> {
         // A snapshot is written under this name, and renamed once it is whole.
         if !file.named && file.path.extension().is_some_and(|end| end == "tmp") {
             Reading::unrelated()
         } else if content.compressed {
             Reading::unusable("collscope maps its own files, so decompress it first")
         } else {
-            Reading::of(true, None)
+            Reading::of((), None)
         }
     }
 
-    fn unreadable(&self, file: &File, _: bool) -> Option<bool> {
+    fn unreadable(&self, file: &File, _: bool) -> Option<()> {
         let end = file.path.extension()?;
-        ["record", "dump", "calls"].iter().any(|ours| end == *ours).then_some(false)
+        ["record", "dump", "calls"].iter().any(|ours| end == *ours).then_some(())
     }
 
-    fn assemble(&self, files: Vec<(File, bool)>) -> Vec<Job> {
-        let readable = || files.iter().filter(|(_, readable)| *readable).map(|(file, _)| file);
-        let paths: Vec<_> = readable().map(|file| file.path.clone()).collect();
-        let unread: FxHashMap<&Path, u64> = readable().map(|f| (&*f.path, late_bytes(f))).collect();
-        let progress = |path: &Path| (self.advance)(unread.get(path).copied().unwrap_or(0));
-        let mut job = JobBuilder::default();
-        reader::load(&paths, self.options, &mut job, &progress);
-        vec![job.finish()]
+    fn assemble(&self, files: Vec<(File, ())>) -> Vec<Job> {
+        let paths: Vec<_> = files.iter().map(|(file, ())| file.path.clone()).collect();
+        let mut warnings = Vec::new();
+        let runs = reader::find_runs(&paths, &self.options, &mut |warning| warnings.push(warning));
+        let headers = LoadOptions { headers_only: true, ..LoadOptions::default() };
+        let outline = |run: &Run| {
+            let mut job = JobBuilder::default();
+            run.load(&headers, &mut job, &|_| {});
+            job.finish()
+        };
+        let outlines = runs.iter().map(outline).collect();
+        let unread =
+            files.iter().map(|(file, ())| ((*file.path).into(), late_bytes(file))).collect();
+        *self.found() = Found { runs, warnings, unread };
+        outlines
     }
 }

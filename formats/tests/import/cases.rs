@@ -5,7 +5,8 @@ use serde_json::Value;
 use crate::support::*;
 
 fn forms() -> Vec<Vec<std::path::PathBuf>> {
-    let suites = ["torch-2.16-gloo", "torch-2.9-gloo", "logs-synthetic"];
+    let suites =
+        ["torch-2.16-gloo", "torch-2.9-gloo", "logs-synthetic", "short-rings", "torch-behaviour"];
     let cases = suites.iter().flat_map(|suite| list(&data(suite)));
     let forms = cases.map(|case| {
         let expect = std::fs::read(case.join("expect.json")).unwrap();

@@ -93,7 +93,7 @@ fn of_several_runs_of_dumps_the_newest_is_used() {
     }
     let job = folder.load();
     assert_eq!(all_ops(&job), [["0 broadcast#0 8 f32 done"]; 2]);
-    assert_warns(&job, &["older runs", "b/node0/trace_0"]);
+    assert_warns(&job, &["1 older run", "b/node0/trace_0"]);
 
     // An older run's file must not stand in for one that the newest run lacks.
     std::fs::remove_file(folder.path().join("a/node1/trace_1")).unwrap();
@@ -107,7 +107,7 @@ fn a_leftover_dump_is_told_from_a_skewed_clock() {
     assert_eq!(folder.load().ranks().len(), 2);
     let job = folder.make_a_day_old("trace_1").load();
     assert_eq!(job.ranks().len(), 1);
-    assert_warns(&job, &["older runs", "trace_1"]);
+    assert_warns(&job, &["1 older run", "trace_1"]);
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn of_several_runs_in_logs_the_newest_is_used() {
     let same_pids = load_one(old + &start.collect::<String>() + &nccl_log(100, 0xb, &[4, 5, 5]));
     for job in [restarted, apart, same_pids] {
         assert_eq!((job.records(), verdict(&job)), (14, "missing_rank [0]".into()));
-        assert_warns(&job, &["newest run", "3 older processes"]);
+        assert_warns(&job, &["newest run", "1 older run"]);
     }
 }
 
@@ -177,7 +177,7 @@ fn an_old_log_does_not_change_the_dumps_beside_it() {
     folder.file("old.log", timeout_lines(2, "1206 18:44", 900, "ALLREDUCE", 8));
     let job = folder.make_a_day_old("old.log").load();
     assert_eq!(all_ops(&job), all_ops(&load(&data(SKIP))));
-    assert_warns(&job, &["old.log", "another run"]);
+    assert_warns(&job, &["old.log", "1 older run"]);
 }
 
 #[test]

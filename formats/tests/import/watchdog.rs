@@ -91,7 +91,7 @@ fn after_a_restart_only_the_last_timeouts_count() {
     let job = load_one(run("1206 18:44", 5, &[0, 1]) + &run("1206 21:00", 9, &[2, 0]));
     assert_eq!(all_ops(&job), [["0 allreduce#8 8 timeout"]; 2]);
     assert_eq!(members(&job, "0"), [0, -1, 2]);
-    assert_warns(&job, &["older runs"]);
+    assert_warns(&job, &["1 older run"]);
 }
 
 /// The same lines for the group "7", in which ranks keep their places.

@@ -165,6 +165,11 @@ impl JobBuilder {
         })
     }
 
+    /// The communicators added so far.
+    pub fn comms(&self) -> &[Comm] {
+        &self.job.comms
+    }
+
     /// A communicator, to fill in what is known of it.
     pub fn comm_mut(&mut self, id: CommId) -> &mut Comm {
         &mut self.job.comms[id.0 as usize]

@@ -38,6 +38,20 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// Whether it is of PyTorch itself, or of what Python puts between PyTorch and its caller.
+    fn is_torchs(&self) -> bool {
+        const PARTS: [&str; 9] =
+            ["distributed/", "nn/", "autograd/", "csrc/", "optim/", "utils/", "amp/", "cuda/", "_"];
+        let in_torch = self.file.match_indices("torch/").any(|(at, name)| {
+            let (before, rest) = (&self.file[..at], &self.file[at + name.len()..]);
+            before.ends_with("-packages/")
+                || (at == 0 || before.ends_with('/'))
+                    && PARTS.iter().any(|part| rest.starts_with(part))
+        });
+        // C++ frames without symbols have no file.
+        in_torch || self.file.ends_with("contextlib.py") || matches!(&*self.file, "" | "??")
+    }
+
     /// `file:line`, or the file alone if the line is not known.
     pub fn place(&self) -> String {
         match self.line {
@@ -171,6 +185,22 @@ impl Call {
             thread: None,
             timeout_ms: None,
         }
+    }
+
+    /// Its stack from the call site outwards. PyTorch's own frames are the same for any call, so the
+    /// site is the first outside them, if there is one.
+    pub fn frames(&self) -> &[Frame] {
+        let stack = self.stack.as_deref().unwrap_or_default();
+        let site = stack.iter().position(|frame| !frame.is_torchs());
+        // With C++ frames, what lies inside the innermost of PyTorch's Python frames is PyTorch's too.
+        let python = stack.iter().position(|frame| frame.file.ends_with(".py"));
+        let in_python = python.and_then(|from| {
+            let is_users = |frame: &Frame| frame.file.ends_with(".py") && !frame.is_torchs();
+            stack[from]
+                .is_torchs()
+                .then(|| Some(from + stack[from..].iter().position(is_users)?))?
+        });
+        &stack[in_python.filter(|_| python > Some(0)).or(site).unwrap_or(0)..]
     }
 
     /// The name that its source gives it, if it is of no known kind.

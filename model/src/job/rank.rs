@@ -154,6 +154,8 @@ pub struct Rank {
     pub device: Option<u32>,
     /// What became of its process.
     pub liveness: Liveness,
+    /// When its process began to record, on its own clock.
+    pub since: Option<Time>,
     /// The last moment at which the record is known to have been current, on its own clock:
     /// the last heartbeat, or when the snapshot or dump was taken.
     pub as_of: Option<Time>,
@@ -186,6 +188,7 @@ impl Rank {
             pid: None,
             device: None,
             liveness: Liveness::Unknown,
+            since: None,
             as_of: None,
             may_be_stale: false,
             damage: None,

@@ -110,7 +110,7 @@ pub struct CommView<'a> {
     pub rows: &'a [RowBlock],
     /// For each peer, the sends and then the receives begun.
     pub p2p: &'a [AtomicU64],
-    peer_sizes: &'a [AtomicU64],
+    pub(crate) peer_sizes: &'a [AtomicU64],
     /// The global rank of each rank, plus one.
     pub members: &'a [AtomicU64],
     /// The first totals of the call sites: see [`SiteBlock::head`]. The first release wrote none.
@@ -190,9 +190,23 @@ impl<'a> CommView<'a> {
         after.iter().chain(before)
     }
 
+    /// The `most` slots that were tried last, in two parts.
+    pub(crate) fn latest_slots(&self, most: usize) -> [&'a [OpSlot]; 2] {
+        let head = self.header.position.head.observe() as usize;
+        let (newer, older) = self.slots.split_at(head % self.slots.len());
+        let most = most.min(head).min(self.slots.len());
+        let from_older = most.saturating_sub(newer.len());
+        [&newer[newer.len().saturating_sub(most)..], &older[older.len() - from_older..]]
+    }
+
     /// The ops in the ring, oldest first: the last `most`, and any older one that is unfinished or
     /// kept. Ops that begin during the call are left out, so the newest ops have no gaps.
     pub fn read_ops(&self, most: usize) -> Vec<SlotCopy<OP_WORDS>> {
+        self.read_ops_among(most, usize::MAX)
+    }
+
+    /// Like [`read_ops`](Self::read_ops), but looks only at the `searched` latest slots.
+    pub(crate) fn read_ops_among(&self, most: usize, searched: usize) -> Vec<SlotCopy<OP_WORDS>> {
         let mut ops = Vec::new();
         // A fast writer can replace the whole ring while this thread is descheduled.
         for _ in 0..4 {
@@ -200,7 +214,7 @@ impl<'a> CommView<'a> {
             let (newer, older) = self.slots.split_at(head as usize % self.slots.len());
             let newest_first = newer.iter().rev().chain(older.iter().rev());
             ops.clear();
-            for (age, slot) in newest_first.enumerate().take(head as usize) {
+            for (age, slot) in newest_first.enumerate().take(searched.min(head as usize)) {
                 let state = slot.state();
                 if age < most || state.is_held() || state.has(super::Ending::KEPT) {
                     ops.extend(slot.read().filter(|op| op.state.ticket() <= head));

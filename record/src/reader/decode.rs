@@ -6,13 +6,14 @@ use std::sync::atomic::AtomicU64;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::CommFacts;
+use super::file::RecordFile;
 use super::ops::{Calls, NameTable, op_state, set_counts, wait_for};
 use super::wall_clock::WallClock;
+use super::{CommFacts, RecordError, sanity};
 use crate::layout::{
     BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, Names, OP_WORDS, OpArgs, Overlay,
-    RowBlock, SampleRing, SampleWords, Section, SiteBlock, Wire, bucket_floor, comm_flags,
-    optional, row_index,
+    RowBlock, SampleRing, SampleWords, Section, SiteBlock, SlotCopy, Wire, bucket_floor,
+    comm_flags, optional, row_index,
 };
 use collscope_model::job::{
     History, Latency, Member, Numbering, OpRecord, OpState, Row, SiteRow, Time, Wait,
@@ -28,8 +29,20 @@ pub(super) fn name_table(image: Image<'_>) -> NameTable {
     NameTable(image.section(Section::Names).map(|body| Names(body).read()).unwrap_or_default())
 }
 
+/// One page of the counts per peer.
+const PEERS_AT_A_TIME: usize = 256;
+
+/// The ops that were read of one ring.
+pub(super) struct Ring {
+    /// Each with the ticks at which it began.
+    pub ops: Vec<(u64, OpRecord)>,
+    /// The counts, which were read first, tell of all of them.
+    pub is_quiet: bool,
+}
+
 /// Reads the rings of one record.
 pub(super) struct RingReader<'a> {
+    file: &'a RecordFile,
     image: Image<'a>,
     clock: WallClock,
     names: NameTable,
@@ -43,8 +56,10 @@ impl<'a> RingReader<'a> {
         self.peer_budget.checked_sub(words).map(|left| self.peer_budget = left).is_some()
     }
 
-    pub fn new(image: Image<'a>, peer_budget: usize) -> Self {
+    pub fn new(file: &'a RecordFile, peer_budget: usize) -> Self {
+        let image = file.image();
         Self {
+            file,
             image,
             clock: WallClock::of(image),
             names: name_table(image),
@@ -53,11 +68,61 @@ impl<'a> RingReader<'a> {
         }
     }
 
-    pub fn rows(&self, view: &CommView<'_>) -> Vec<Row> {
-        rows(self.image, view, &self.names)
+    /// Gives a member its totals.
+    pub fn totals(&self, view: &CommView<'_>, member: &mut Member) -> Result<(), RecordError> {
+        self.file.fetch(view.rows)?;
+        self.file.fetch(view.sites)?;
+        (member.rows, member.sites) = (rows(self.image, view, &self.names), self.sites(view));
+        Ok(())
     }
 
-    pub fn sites(&self, view: &CommView<'_>) -> Vec<SiteRow> {
+    /// The sends and receives begun with each peer that has any.
+    fn transfers(
+        &self,
+        view: &CommView<'_>,
+        collectives: u64,
+    ) -> Result<BTreeMap<u32, [u64; 2]>, RecordError> {
+        let position = &view.header.position;
+        let begun = position.head.observe().saturating_add(position.unrecorded.observe());
+        let (mut counts, mut found) = (BTreeMap::new(), collectives);
+        // The table has room for every peer, so it is read only as far as ops are unaccounted for.
+        for (words, first) in
+            view.p2p.chunks(2 * PEERS_AT_A_TIME).zip((0..).step_by(PEERS_AT_A_TIME))
+        {
+            if found >= begun && view.size() as usize > PEERS_AT_A_TIME {
+                break;
+            }
+            self.file.fetch(words)?;
+            for ([sends, receives], peer) in words.as_chunks().0.iter().zip(first..) {
+                let pair = [sends.observe(), receives.observe()];
+                if pair != [0, 0] {
+                    found = found.saturating_add(pair[0]).saturating_add(pair[1]);
+                    counts.insert(peer, pair);
+                }
+            }
+        }
+        Ok(counts)
+    }
+
+    /// The last `most` ops, and the older ones that are unfinished.
+    fn slots(
+        &self,
+        view: &CommView<'_>,
+        most: usize,
+    ) -> Result<Vec<SlotCopy<OP_WORDS>>, RecordError> {
+        // Where the watchdog saw no unfinished op and none is among the latest, the search is spared.
+        if most < view.slots.len() && view.header.unfinished.observe() == 0 {
+            self.file.fetch_latest(view, most)?;
+            let latest = view.read_ops_among(most, most);
+            if latest.len() == most && latest.iter().all(|op| op.state.has(Ending::COMPLETED)) {
+                return Ok(latest);
+            }
+        }
+        self.file.fetch_latest(view, usize::MAX)?;
+        Ok(view.read_ops(most))
+    }
+
+    fn sites(&self, view: &CommView<'_>) -> Vec<SiteRow> {
         // A damaged file could point at one block again and again.
         let mut seen = FxHashSet::default();
         let mut sites = Vec::new();
@@ -87,23 +152,28 @@ impl<'a> RingReader<'a> {
         (finished, self.clock.time(since).filter(|_| since != 0))
     }
 
-    /// Fills in a member, and gives its last `most` ops with the ticks at which they began.
+    /// Fills in a member, and gives its last `most` ops and the older ones that are unfinished.
     pub fn read(
         &mut self,
         view: &CommView<'_>,
         most: usize,
         member: &mut Member,
-    ) -> Vec<(u64, OpRecord)> {
+    ) -> Result<Ring, RecordError> {
         let header = view.header;
         member.closed = header.closed.observe() != 0;
         // Counts are read before the ring, so they never tell of an op that it lacks.
         let mut collectives = header.position.collectives.observe();
-        let peers = view.p2p.as_chunks().0.iter().zip(0..);
-        let peers =
-            peers.map(|([sends, receives], peer)| (peer, [sends.observe(), receives.observe()]));
-        let mut p2p: BTreeMap<u32, [u64; 2]> =
-            peers.filter(|(_, counts)| *counts != [0, 0]).collect();
-        let slots = view.read_ops(most);
+        let mut p2p = self.transfers(view, collectives)?;
+        let slots = self.slots(view, most)?;
+        let transfers = p2p.values().flatten().fold(0, |sum: u64, &n| sum.saturating_add(n));
+        let counted = collectives.saturating_add(transfers);
+        sanity::check_ring(view, &slots, (collectives, transfers))
+            .map_err(RecordError::Inconsistent)?;
+        let has_sizes = slots.iter().any(|slot| OpArgs::unpack(slot.args).peer_sizes != 0)
+            && self.peer_budget >= 2 * view.size() as usize;
+        if has_sizes {
+            self.file.fetch(view.peer_sizes)?;
+        }
         let newest_name =
             slots.iter().flat_map(|slot| OpArgs::unpack(slot.args).label_numbers()).max();
         if usize::from(newest_name.unwrap_or(0)) > self.names.0.len() {
@@ -114,8 +184,9 @@ impl<'a> RingReader<'a> {
         let (mut latest, mut numbered) = (0, 0);
         for slot in slots {
             let args = OpArgs::unpack(slot.args);
-            let sizes = view
-                .read_peer_sizes(args.peer_sizes)
+            let sizes = (has_sizes && self.peer_budget >= 2 * view.size() as usize)
+                .then(|| view.read_peer_sizes(args.peer_sizes))
+                .flatten()
                 .filter(|_| self.can_afford(2 * view.size() as usize));
             let call = self.calls.get(&self.names, &args, sizes);
             let started =
@@ -165,13 +236,16 @@ impl<'a> RingReader<'a> {
         }
         member.progress.enqueued = Some(collectives);
         member.p2p_seq_exact = true;
+        // The ring steps over an unfinished op, and never overwrites it.
+        member.unrecorded = header.position.unrecorded.get();
+        member.all_unfinished_listed = member.unrecorded == 0;
         let affordable = self.can_afford(3 * p2p.len());
         member.p2p_enqueued =
             affordable.then(|| p2p.into_iter().map(|(peer, [s, r])| (peer, s, r)).collect());
         member.error = header.error.get().map(Into::into);
         member.sampling_weight = header.weight.get();
         member.stratified = header.flags.get() & comm_flags::STRATIFIED != 0;
-        ops
+        Ok(Ring { is_quiet: counted == ops.len() as u64, ops })
     }
 }
 

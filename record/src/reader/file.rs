@@ -1,18 +1,24 @@
 //! Opens one file as words.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use crate::layout::{FileKind, HEADER_WORDS, Header, Image, MAGIC, Overlay, VERSION, Wire};
+use crate::layout::{
+    CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, MAGIC, Overlay, Section, VERSION,
+    Wire,
+};
 
 /// The largest record that is read into memory.
 const MAX_BYTES: u64 = 16 << 30;
+/// The least that is read at a time, in words.
+const PAGE_WORDS: usize = 512;
 
 /// Why a file cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +32,9 @@ pub enum RecordError {
     /// It is not whole.
     #[error("it is damaged: {0}")]
     Damaged(&'static str),
+    /// It says two things that cannot both be true.
+    #[error("it is corrupt, and none of its ops is believed: {0}")]
+    Inconsistent(&'static str),
 }
 
 /// A file's header, read without mapping it.
@@ -56,50 +65,111 @@ impl HeaderCopy {
     }
 }
 
-/// A record, snapshot or dump.
-pub(super) enum RecordFile {
-    /// Its writer may be at work, and only a mapping lets a slot be checked after it is read.
-    Mapped(MmapRaw),
-    Copied(Vec<AtomicU64>),
+/// A record, snapshot or dump. Most of one is rings and tables that a reader may not need, so
+/// those must be [fetched](Self::fetch) before they are looked at.
+pub(super) struct RecordFile {
+    words: MmapRaw,
+    /// The file, if `words` is a copy of parts of it. A live record is mapped instead: only that
+    /// lets a slot be checked after it is read.
+    copied_from: Option<File>,
 }
 
 impl RecordFile {
     pub fn open(path: &Path) -> Result<Self, RecordError> {
         let file = File::open(path)?;
         let (header, kind) = HeaderCopy::read(&file)?;
+        Self::with_header(file, &header, kind)
+    }
+
+    pub fn with_header(
+        file: File,
+        header: &HeaderCopy,
+        kind: FileKind,
+    ) -> Result<Self, RecordError> {
         let length = file.metadata()?.len();
-        if kind == FileKind::Mapped && !is_unsafe_to_map(&file) {
-            let map = MmapOptions::new().len(length as usize).map_raw_read_only(&file)?;
-            if map.len() >= HEADER_WORDS * 8 {
-                return Ok(Self::Mapped(map));
-            }
-        }
-        let used = header.get().used.get().saturating_mul(8).max(HEADER_WORDS as u64 * 8);
-        if used.min(length) > MAX_BYTES {
-            return Err(RecordError::Damaged("it claims more than 16 GiB"));
-        }
-        let mut words = Vec::with_capacity(used.min(length) as usize / 8);
-        let (mut reader, mut chunk) = (file.take(used), Vec::new());
-        while reader.by_ref().take(1 << 16).read_to_end(&mut chunk)? > 0 {
-            words
-                .extend(chunk.as_chunks().0.iter().map(|&w| AtomicU64::new(u64::from_le_bytes(w))));
-            chunk.clear();
-        }
-        if words.len() < HEADER_WORDS {
+        if length < HEADER_WORDS as u64 * 8 {
             return Err(RecordError::Damaged("it ends inside its header"));
         }
-        Ok(Self::Copied(words))
+        if kind == FileKind::Mapped && !is_unsafe_to_map(&file) {
+            let words = MmapOptions::new().len(length as usize).map_raw_read_only(&file)?;
+            // Reading ahead would fill memory with the holes.
+            let _ = words.advise(Advice::Random);
+            return Ok(Self { words, copied_from: None });
+        }
+        let used = header.get().used.get().saturating_mul(8).clamp(HEADER_WORDS as u64 * 8, length);
+        if used > MAX_BYTES {
+            return Err(RecordError::Damaged("it claims more than 16 GiB"));
+        }
+        let words = MmapOptions::new().len(used as usize / 8 * 8).no_reserve_swap().map_anon()?;
+        let _ = words.advise(Advice::NoHugePage);
+        let record = Self { words: words.into(), copied_from: Some(file) };
+        record.copy_outline()?;
+        Ok(record)
+    }
+
+    /// Copies all but the samples, and the rings and tables of the communicators.
+    fn copy_outline(&self) -> io::Result<()> {
+        let words = self.image().words();
+        let mut copied = 0;
+        let mut need = |range: Range<usize>| {
+            if range.end <= copied {
+                return Ok(());
+            }
+            let from = range.start.max(copied);
+            copied = range.end.next_multiple_of(PAGE_WORDS).min(words.len());
+            self.copy(from..copied)
+        };
+        need(0..HEADER_WORDS)?;
+        let mut at = HEADER_WORDS;
+        while at < words.len() {
+            need(at..at + 1)?;
+            let prefix = words[at].get();
+            let (start, end) = (at + 1, at + 1 + (prefix >> 16) as usize);
+            let Some(body) = words.get(start..end).filter(|_| prefix != 0) else { break };
+            if prefix as u16 == Section::Comm as u16 {
+                need(start..end.min(start + CommHeader::WORDS))?;
+            } else if prefix as u16 != Section::Samples as u16 {
+                need(start..start + body.len())?;
+            }
+            at = end;
+        }
+        Ok(())
+    }
+
+    /// Makes a part of the image readable.
+    pub fn fetch<T>(&self, part: &[T]) -> io::Result<()> {
+        if part.is_empty() {
+            return Ok(());
+        }
+        let start = (part.as_ptr().addr() - self.words.as_ptr().addr()) / 8;
+        self.copy(start..start + size_of_val(part) / 8)
+    }
+
+    /// Makes the latest slots of a ring readable.
+    pub fn fetch_latest(&self, view: &CommView<'_>, most: usize) -> io::Result<()> {
+        view.latest_slots(most).into_iter().try_for_each(|slots| self.fetch(slots))
+    }
+
+    fn copy(&self, range: Range<usize>) -> io::Result<()> {
+        let Some(file) = &self.copied_from else { return Ok(()) };
+        let mut buffer = [0; 8 * PAGE_WORDS * 8];
+        let mut offset = range.start as u64 * 8;
+        for words in self.image().words()[range].chunks(8 * PAGE_WORDS) {
+            let bytes = &mut buffer[..words.len() * 8];
+            file.read_exact_at(bytes, offset)?;
+            offset += bytes.len() as u64;
+            // Pages of zeros are left untouched, and so take no memory.
+            let values = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+            words.iter().zip(values).filter(|pair| pair.1 != 0).for_each(|(word, v)| word.set(v));
+        }
+        Ok(())
     }
 
     pub fn image(&self) -> Image<'_> {
-        let words = match self {
-            // SAFETY: the mapping is page-aligned and lives as long as `self`. Its writer uses
-            // atomics too, and readers make only relaxed loads, which read-only memory allows.
-            Self::Mapped(map) => unsafe {
-                std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / 8)
-            },
-            Self::Copied(words) => words.as_slice(),
-        };
+        // SAFETY: the mapping is page-aligned and lives as long as `self`. A file's writer uses
+        // atomics too, and readers make only relaxed loads, which read-only memory allows.
+        let words =
+            unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), self.words.len() / 8) };
         Image::new(words).expect("checked when it was opened")
     }
 }

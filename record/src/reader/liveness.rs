@@ -74,12 +74,12 @@ fn sign_of_life(process: &Process) -> Option<Liveness> {
     (header.get().heartbeat.get() != process.heartbeat_ns).then_some(Liveness::Alive)
 }
 
-/// Sets the liveness of each process that has a heartbeat and has not exited.
-pub fn judge_liveness(processes: &mut [Process]) {
+/// Sets the liveness of each process that has a heartbeat, unless it is known.
+pub fn judge_liveness<'a>(processes: impl IntoIterator<Item = &'a mut Process>) {
     let (here, now) = (pid_space(), unix_now_ns());
     let mut watched = Vec::new();
     for process in processes {
-        if process.kind == FileKind::Dump || process.liveness == Liveness::Exited {
+        if process.kind == FileKind::Dump || process.liveness != Liveness::Unknown {
             continue;
         }
         let age = Duration::from_nanos(now.saturating_sub(process.heartbeat_ns));

@@ -3,12 +3,15 @@
 mod assemble;
 mod call_log;
 mod consensus;
+mod contents;
 mod copy;
 mod decode;
 mod file;
 mod liveness;
 mod ops;
+mod parallel;
 mod runs;
+mod sanity;
 mod seats;
 mod survey;
 mod wall_clock;
@@ -19,9 +22,10 @@ pub use copy::write_copy;
 pub use decode::{SampleReader, read_rows};
 pub use file::{RecordError, is_unsafe_to_map};
 pub use liveness::{judge_liveness, pid_space, process_start, unix_now_ns};
+pub use runs::{Run, find_runs};
 pub use survey::{CommFacts, Process};
 
-use crate::layout::{FileKind, MAGIC};
+use crate::layout::MAGIC;
 use collscope_model::job::JobBuilder;
 
 /// What to read.
@@ -38,6 +42,14 @@ pub struct LoadOptions {
     /// Read only what explains a hang, and about this many ops in all: no rows, few counts
     /// per peer, and in a large job only the communicators on which some rank has an unfinished op.
     pub op_budget: Option<usize>,
+    /// If the rings hold more ops than this, read only the latest and the unfinished of each.
+    pub max_ops: Option<usize>,
+    /// Leave out the totals and histograms, where `max_ops` has left out ops.
+    pub rows_optional: bool,
+    /// Read only who took part: no ring, and no heartbeat.
+    pub headers_only: bool,
+    /// How many threads may read. 0 means one.
+    pub threads: usize,
 }
 
 /// Whether a file that begins with these bytes is one of ours.
@@ -46,31 +58,25 @@ pub fn is_record(first_bytes: &[u8]) -> bool {
 }
 
 /// Adds the ranks of the newest run in `files` to a job. Files that cannot be read and other runs
-/// become warnings. `progress` hears of each file once.
+/// become warnings. `progress` hears of each process's file once it is read.
 pub fn load(
     files: &[PathBuf],
     options: &LoadOptions,
     into: &mut JobBuilder,
-    progress: &dyn Fn(&Path),
+    progress: &(dyn Fn(&Path) + Sync),
 ) {
-    let found = survey::survey(files, &mut |warning| into.warn(warning));
-    let mut run = runs::choose(found, options.run_of, &mut |warning| into.warn(warning));
-    if options.call_log {
-        // The log also has the communicators that the record had no room for.
-        for process in run.iter_mut().filter(|process| process.kind != FileKind::Calls) {
-            survey::add_logged_comms(process, &mut |_| {});
-        }
+    let runs = find_runs(files, options, &mut |warning| into.warn(warning));
+    if let (others @ 1.., None) = (runs.len().saturating_sub(1), options.run_of) {
+        let plural = if others == 1 { "" } else { "s" };
+        into.warn(format!("read the newest run and left out {others} older run{plural}"));
     }
-    judge_liveness(&mut run);
-    let read: rustc_hash::FxHashSet<&Path> = run.iter().map(|process| &*process.path).collect();
-    files.iter().filter(|file| !read.contains(file.as_path())).for_each(|file| progress(file));
-    assemble::assemble(&run, options, into, progress);
+    runs.iter().take(1).for_each(|run| run.load(options, into, progress));
 }
 
 /// The processes of every run in `files`, without their ops. Until [`judge_liveness`], those that
 /// have not exited have an unknown liveness.
 pub fn processes(files: &[PathBuf], warn: &mut dyn FnMut(String)) -> Vec<Process> {
-    survey::survey(files, warn)
+    survey::survey(files, 1, warn).processes
 }
 
 /// The record files and snapshots that profilers with this `dir` have written.

@@ -1,129 +1,106 @@
-//! Tells the runs in a folder apart.
+//! The runs among a set of files.
 
-use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use rustc_hash::FxHashMap;
+use collscope_model::job::JobBuilder;
+use collscope_model::runs::{self, Clues, Key};
 
-use super::Process;
-use collscope_model::text;
+use super::survey::{self, Survey};
+use super::{LoadOptions, Process, assemble, judge_liveness};
+use crate::layout::FileKind;
 
-/// The processes of the run that holds `nonce`, else of the newest. `processes` are oldest first.
-pub(super) fn choose(
-    processes: Vec<Process>,
-    nonce: Option<u64>,
+/// A file that was last written this long before a run began is not that run's.
+const CLOCK_SKEW_NS: u64 = 60_000_000_000;
+
+/// The processes of one run, as their files' headers describe them.
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    /// Oldest first.
+    pub processes: Vec<Process>,
+    /// How many files may be of this run, but are too damaged to tell.
+    unattributed: usize,
+    /// How many ranks started after it had ended, and made no communicator.
+    unconnected: usize,
+}
+
+impl Run {
+    /// Adds its ranks to a job. `progress` hears of each process's file once it is read.
+    pub fn load(
+        &self,
+        options: &LoadOptions,
+        into: &mut JobBuilder,
+        progress: &(dyn Fn(&Path) + Sync),
+    ) {
+        if self.unconnected > 0 && options.run_of.is_none() {
+            into.warn(format!(
+                "after this run ended, {} more ranks started and made no communicator: a restart \
+                 may have failed while connecting",
+                self.unconnected
+            ));
+        }
+        let mut processes = self.processes.clone();
+        if options.call_log {
+            // The log also has the communicators that the record had no room for.
+            for process in processes.iter_mut().filter(|process| process.kind != FileKind::Calls) {
+                survey::add_logged_comms(process, &mut |_| {});
+            }
+        }
+        if !options.headers_only {
+            judge_liveness(&mut processes);
+        }
+        (0..self.unattributed).for_each(|_| into.add_unattributed_file());
+        assemble::assemble(&processes, options, into, progress);
+    }
+
+    fn has_comms(&self) -> bool {
+        self.processes.iter().any(|process| !process.comms.is_empty() || process.comms_left_out > 0)
+    }
+}
+
+/// The runs that wrote the files, newest first. One that made no communicator counts only if no
+/// run made any, or if it is the one asked for.
+pub fn find_runs(
+    files: &[PathBuf],
+    options: &LoadOptions,
     warn: &mut dyn FnMut(String),
-) -> Vec<Process> {
-    let mut by_id = BTreeMap::<Option<String>, Vec<Process>>::new();
-    for process in processes {
-        by_id.entry(process.run_id.clone()).or_default().push(process);
+) -> Vec<Run> {
+    let Survey { processes, unreadable } = survey::survey(files, options.threads, warn);
+    let idle = processes.iter().filter(|p| p.comms.is_empty() && p.launcher_rank.is_some());
+    let idle_starts: Vec<u64> = idle.map(|process| process.start_ns).collect();
+    let indexes = runs::split(&processes.iter().map(clues).collect::<Vec<_>>());
+    let run = |processes: Vec<Process>| {
+        let began = processes[0].start_ns.saturating_sub(CLOCK_SKEW_NS);
+        let unattributed = unreadable.iter().filter(|&&written| written >= began).count();
+        Run { processes, unattributed, unconnected: 0 }
+    };
+    let mut runs: Vec<Run> = runs::distribute(processes, &indexes).into_iter().map(run).collect();
+    let is_wanted = |run: &Run| run.processes.iter().any(|p| Some(p.nonce) == options.run_of);
+    if runs.iter().any(Run::has_comms) {
+        runs.retain(|run| run.has_comms() || is_wanted(run));
     }
-    let jobs = by_id.into_iter().flat_map(|(id, all)| match id {
-        Some(_) => vec![all],
-        None => connected(all),
-    });
-    let mut runs: Vec<Vec<Process>> = jobs.flat_map(restarts).collect();
-    let has_comms = |run: &[Process]| run.iter().any(|process| !process.comms.is_empty());
-    runs.sort_by_key(|run| {
-        let wanted = run.iter().any(|process| Some(process.nonce) == nonce);
-        (wanted, has_comms(run), run.last().map(|process| process.start_ns))
-    });
-    let chosen = runs.pop().unwrap_or_default();
-    let took_part = chosen.iter().filter(|process| !process.comms.is_empty());
-    let ended = took_part.map(|process| process.heartbeat_ns).max().unwrap_or(u64::MAX);
-    let later = runs.iter().flatten().chain(&chosen).filter(|process| {
-        process.comms.is_empty() && process.launcher_rank.is_some() && process.start_ns > ended
-    });
-    if let (count @ 1.., None) = (later.count(), nonce) {
-        warn(format!(
-            "after this run ended, {count} more ranks started and made no communicator: a \
-             restart may have failed while connecting"
-        ));
+    runs.sort_by_key(|run| !is_wanted(run));
+    if let Some(newest) = runs.first_mut() {
+        let took_part = newest.processes.iter().filter(|process| !process.comms.is_empty());
+        let ended = took_part.map(|process| process.heartbeat_ns).max().unwrap_or(u64::MAX);
+        newest.unconnected = idle_starts.iter().filter(|&&start| start > ended).count();
     }
-    runs.retain(|run| has_comms(run));
-    if !runs.is_empty() && nonce.is_none() {
-        let named: Vec<String> =
-            runs.iter().rev().take(3).map(|run| describe(run, &chosen)).collect();
-        let more = if runs.len() > named.len() { ", ..." } else { "" };
-        let count = if runs.len() == 1 {
-            "1 older run".into()
-        } else {
-            format!("{} older runs", runs.len())
-        };
-        warn(format!("read the newest run and left out {count}: {}{more}", named.join(", ")));
-    }
-    chosen
-}
-
-fn describe(run: &[Process], newest: &[Process]) -> String {
-    let earlier = text::duration(newest[0].start_ns.saturating_sub(run[0].start_ns));
-    let name = run[0].run_id.clone().unwrap_or_else(|| run[0].path.display().to_string());
-    format!("{name} ({earlier} earlier)")
-}
-
-/// Groups processes that share a communicator id, directly or through others.
-fn connected(processes: Vec<Process>) -> Vec<Vec<Process>> {
-    fn root(parents: &mut [usize], mut index: usize) -> usize {
-        while parents[index] != index {
-            parents[index] = parents[parents[index]];
-            index = parents[index];
-        }
-        index
-    }
-    let mut parents: Vec<usize> = (0..processes.len()).collect();
-    let (mut with_comm, mut in_process) = (FxHashMap::default(), FxHashMap::default());
-    for (index, process) in processes.iter().enumerate() {
-        let comms = process.comms.iter();
-        let sharers = comms.map(|comm| *with_comm.entry((&comm.library, comm.id)).or_insert(index));
-        for other in sharers.chain([*in_process.entry(process.identity()).or_insert(index)]) {
-            let joined = root(&mut parents, index);
-            parents[joined] = root(&mut parents, other);
-        }
-    }
-    let mut groups = BTreeMap::<usize, Vec<Process>>::new();
-    for (index, process) in processes.into_iter().enumerate() {
-        groups.entry(root(&mut parents, index)).or_default().push(process);
-    }
-    groups.into_values().collect()
-}
-
-/// Splits a job that was started again under the same ids. Two processes that claim the same place
-/// are of different runs, and the longest pause between their starts is where the second run began.
-fn restarts(mut processes: Vec<Process>) -> Vec<Vec<Process>> {
-    let mut runs = Vec::new();
-    while let Some((earlier, later)) = first_clash(&processes) {
-        let pause = |&index: &usize| processes[index].start_ns - processes[index - 1].start_ns;
-        let cut = (earlier + 1..=later).max_by_key(pause).unwrap_or(later);
-        runs.push(processes.drain(..cut).collect());
-    }
-    runs.push(processes);
     runs
 }
 
-fn first_clash(processes: &[Process]) -> Option<(usize, usize)> {
-    let (mut places, mut ranks) = (FxHashMap::default(), FxHashMap::default());
-    let mut launched = FxHashMap::default();
-    for (index, process) in processes.iter().enumerate() {
-        let is_other = |&other: &usize| processes[other].identity() != process.identity();
-        let mut clash = None;
-        for comm in &process.comms {
-            let place = places.insert((&comm.library, comm.id, comm.rank), index);
-            clash = clash.max(place.filter(|&other| other != index));
-            let rank = comm.global_rank.and_then(|rank| ranks.insert(rank, index));
-            clash = clash.max(rank.filter(is_other));
-        }
-        // A rank's children inherit its variables, so only a process that had ended clashes.
-        if let Some(rank) = process.launcher_rank.filter(|_| !process.comms.is_empty()) {
-            let ended = |&other: &usize| processes[other].heartbeat_ns < process.start_ns;
-            let shares_nothing = |&other: &usize| {
-                let theirs = &processes[other].comms;
-                process.comms.iter().all(|comm| theirs.iter().all(|their| their.id != comm.id))
-            };
-            let other = launched.insert(rank, index);
-            clash = clash.max(other.filter(is_other).filter(ended).filter(shares_nothing));
-        }
-        if let Some(earlier) = clash {
-            return Some((earlier, index));
-        }
+fn clues(process: &Process) -> Clues<'static> {
+    let (identity, profiler) = (Key::of(process.identity()), Key::of(process.nonce));
+    let comms = || process.comms.iter();
+    let in_comms = comms().map(|comm| (Key::of((&comm.library, comm.id, comm.rank)), profiler));
+    let ranks = comms().filter_map(|comm| Some((Key::of(comm.global_rank?), identity)));
+    // A rank's children inherit its variables, so the launcher's rank may have two holders at once.
+    let launched = process.launcher_rank.filter(|_| !process.comms.is_empty());
+    Clues {
+        job: process.run_id.as_ref().map(Key::of),
+        ids: comms().map(|comm| Key::of((&comm.library, comm.id))).chain([identity]).collect(),
+        all_ids: process.damage.is_none() && process.comms_left_out == 0,
+        places: in_comms.chain(ranks).collect(),
+        resources: launched.map(Key::of).into_iter().collect(),
+        span: Some((process.start_ns, process.heartbeat_ns.max(process.start_ns))),
+        ..Clues::default()
     }
-    None
 }

@@ -3,15 +3,16 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use rustc_hash::FxHashMap;
 
 use super::file::{HeaderCopy, RecordFile};
-use super::{RecordError, call_log};
+use super::{RecordError, call_log, parallel};
 use crate::layout::{
     CommHeader, CommView, FileKind, Header, Overlay, Section, Wire, comm_flags, optional,
 };
-use collscope_model::job::{Liveness, MAX_RANKS};
+use collscope_model::job::{Damage, Liveness, MAX_RANKS};
 
 /// What a file says of one communicator.
 #[derive(Clone, Debug)]
@@ -35,6 +36,8 @@ pub struct CommFacts {
     pub(super) device: Option<u32>,
     pub(super) thread: u64,
     pub(super) unfinished: bool,
+    /// The most ops that its ring can hold by now.
+    pub(super) ops_held: usize,
     pub(super) mpi_rules: bool,
 }
 
@@ -57,6 +60,7 @@ impl CommFacts {
             device: optional::unpack(header.device.get()),
             thread: header.thread.get(),
             unfinished: header.unfinished.get() != 0,
+            ops_held: header.position.head.get().min(header.capacity.get()) as usize,
             mpi_rules: header.flags.get() & comm_flags::MPI_RULES != 0,
         })
     }
@@ -100,6 +104,8 @@ pub struct Process {
     pub(super) launcher_size: Option<u32>,
     pub(super) heartbeat_ns: u64,
     pub(super) heartbeat_period_ns: u64,
+    pub(super) comms_left_out: u64,
+    pub(super) damage: Option<Damage>,
 }
 
 impl Process {
@@ -133,28 +139,54 @@ impl Process {
             launcher_size: rank(header.launcher_size.get()),
             heartbeat_ns: header.heartbeat.get(),
             heartbeat_period_ns: header.heartbeat_period.get(),
+            comms_left_out: header.comms_left_out.get(),
+            damage: None,
         }
     }
 
     /// Higher for the file that knows more. The live record goes before a dump of the same
     /// moment, since it has the heartbeat; the call log has no totals.
     fn worth(&self) -> (bool, u64) {
-        let head_start = if self.kind == FileKind::Dump { 0 } else { 1_000_000_000 };
+        let head_start = match (self.damage, self.kind) {
+            (Some(_), _) => 0,
+            (None, FileKind::Dump) => 1_000_000_000,
+            (None, _) => 2_000_000_000,
+        };
         (self.kind != FileKind::Calls, self.as_of_ns.saturating_add(head_start))
     }
 }
 
-/// One entry for each profiler that wrote any of the files.
-pub(super) fn survey(files: &[PathBuf], warn: &mut dyn FnMut(String)) -> Vec<Process> {
+/// What the files' headers tell.
+pub(super) struct Survey {
+    /// One for each profiler that wrote any of the files, oldest first.
+    pub processes: Vec<Process>,
+    /// When each file was last written that does not even tell its process.
+    pub unreadable: Vec<u64>,
+}
+
+pub(super) fn survey(files: &[PathBuf], threads: usize, warn: &mut dyn FnMut(String)) -> Survey {
     let mut best = FxHashMap::<u64, Process>::default();
-    for path in files {
-        let found = match read(path, warn) {
+    let mut unreadable = Vec::new();
+    for (path, found) in files.iter().zip(parallel::map(files, threads, |path| read(path))) {
+        let found = match found {
             Ok(found) => found,
             Err(error) => {
                 warn(format!("cannot read {}: {error}", path.display()));
+                unreadable.push(path);
                 continue;
             }
         };
+        let path = path.display();
+        match found.damage {
+            Some(Damage::Unreadable) => warn(format!(
+                "cannot read {path}: it is damaged: it is cut short or corrupt before its first \
+                 communicator"
+            )),
+            Some(_) => {
+                warn(format!("{path} is cut short or corrupt; what is whole in it was read"))
+            }
+            None => {}
+        }
         let Some(known) = best.get_mut(&found.nonce) else {
             best.insert(found.nonce, found);
             continue;
@@ -166,18 +198,42 @@ pub(super) fn survey(files: &[PathBuf], warn: &mut dyn FnMut(String)) -> Vec<Pro
         known.call_log = call_log;
     }
     let mut processes: Vec<Process> = best.into_values().collect();
-    processes
-        .retain_mut(|process| process.kind != FileKind::Calls || add_logged_comms(process, warn));
+    for process in processes.iter_mut().filter(|process| process.kind == FileKind::Calls) {
+        if !add_logged_comms(process, warn) {
+            process.damage = Some(Damage::Unreadable);
+        }
+    }
     processes.sort_by_key(|process| (process.start_ns, process.nonce));
-    processes
+    let mut by_nonce: FxHashMap<u32, &mut Process> =
+        processes.iter_mut().map(|process| (process.nonce as u32, process)).collect();
+    let unreadable = unreadable.into_iter().filter_map(|path| {
+        // Its dump or its call log may be whole, but is not its last word.
+        if let Some(process) = nonce_in_name(path).and_then(|nonce| by_nonce.get_mut(&nonce)) {
+            if process.kind == FileKind::Dump {
+                process.damage.get_or_insert(Damage::Cut);
+            }
+            return None;
+        }
+        let written = path.metadata().and_then(|metadata| metadata.modified()).ok()?;
+        Some(written.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |at| at.as_nanos() as u64))
+    });
+    let unreadable = unreadable.collect();
+    Survey { processes, unreadable }
 }
 
-fn read(path: &Path, warn: &mut dyn FnMut(String)) -> Result<Process, RecordError> {
-    let (header, kind) = HeaderCopy::read(&File::open(path)?)?;
+/// From `<host>-<pid>-<nonce>.record`.
+fn nonce_in_name(path: &Path) -> Option<u32> {
+    let (_, nonce) = path.file_name()?.to_str()?.strip_suffix(".record")?.rsplit_once('-')?;
+    u32::from_str_radix(nonce, 16).ok()
+}
+
+fn read(path: &Path) -> Result<Process, RecordError> {
+    let file = File::open(path)?;
+    let (header, kind) = HeaderCopy::read(&file)?;
     if kind == FileKind::Calls {
         return Ok(Process::new(path, kind, header.get(), Vec::new()));
     }
-    let mut file = RecordFile::open(path)?;
+    let mut file = RecordFile::with_header(file, &header, kind)?;
     if file.image().is_cut_short() {
         // A live file may have grown since it was mapped.
         file = RecordFile::open(path)?;
@@ -191,15 +247,8 @@ fn read(path: &Path, warn: &mut dyn FnMut(String)) -> Result<Process, RecordErro
         damaged |= filled && facts.is_none();
         comms.extend(facts);
     }
-    if damaged {
-        if comms.is_empty() {
-            return Err(RecordError::Damaged(
-                "it is cut short or corrupt before its first communicator",
-            ));
-        }
-        warn(format!("{} is cut short or corrupt; what is whole in it was read", path.display()));
-    }
-    Ok(Process::new(path, kind, image.header(), comms))
+    let damage = damaged.then_some(if comms.is_empty() { Damage::Unreadable } else { Damage::Cut });
+    Ok(Process { damage, ..Process::new(path, kind, image.header(), comms) })
 }
 
 /// Completes a process with the communicators in its call log, and says whether that worked.

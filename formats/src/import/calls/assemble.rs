@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use collscope_model::job::{
-    Call, CommId, Event, EventKind, History, JobBuilder, Liveness, Member, OpRecord, OpState, Rank,
-    Source,
+    Call, CommId, Damage, Event, EventKind, History, JobBuilder, Liveness, Member, OpRecord,
+    OpState, Rank, Source,
 };
 use collscope_model::{OpKind, WorkResult};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -32,6 +32,10 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
         if process.ending == Ending::Exited {
             rank.liveness = Liveness::Exited;
         }
+        rank.damage = (process.ending == Ending::Cut).then_some(Damage::Cut);
+        // A communicator whose creation is not in the log shows that the log's start is lost.
+        let has_start = process.inits().next().is_some();
+        rank.all_comms_listed = has_start && rank.damage.is_none();
         ranks.push(rank);
     }
     let mut records = locals.iter().flat_map(|local| &local.process.records);
@@ -44,6 +48,10 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
         let mut homes: Vec<Option<Home>> = Vec::new();
         let mut seats = places.iter().flatten().map(|place| place.seat);
         let is_one_rank = seats.next().is_none_or(|first| seats.all(|seat| seat == first));
+        let has_tasks = local.process.records.iter().find_map(|record| match &record.what {
+            What::Op(op) => Some(op.task.is_some()),
+            _ => None,
+        }) == Some(true);
         for (handle, place) in local.handles.iter().zip(places) {
             let Some(place) = place else {
                 homes.push(handle.same_as.and_then(|made| homes[made]));
@@ -57,6 +65,7 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
             let comm = job.comm_mut(id);
             comm.parent = parent.map(|(seat, member)| ranks[seat].members[member as usize].comm);
             comm.unidentified |= !place.certain;
+            comm.even_gathers = true;
             if let (None, Some(size)) = (comm.size, handle.size.or(handle.rank.map(|r| r + 1))) {
                 memberships += size as usize;
                 comm.size = handle.size;
@@ -77,7 +86,9 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
             rank.device = rank
                 .device
                 .or(handle.device.filter(|_| is_one_rank || handle.origin != Origin::Unknown));
-            rank.members.push(Member::new(id, handle.rank, history));
+            let batches_unmarked = !local.process.shows_groups && !has_tasks;
+            rank.members.push(Member { batches_unmarked, ..Member::new(id, handle.rank, history) });
+            rank.all_comms_listed &= logs_ops && !handle.head_missing;
             let home = (place.seat, rank.members.len() as u32 - 1);
             homes.push(Some(home));
             joined.push((home, handle.clone(), local.process.ending));
@@ -255,16 +266,16 @@ fn settle(
         }
         // Creating a communicator waits for all its ranks, as a collective does.
         if !created.contains(&member.comm) && ending != Ending::Cut {
-            member.history = History::Whole;
+            (member.history, member.all_unfinished_listed) = (History::Whole, true);
             member.progress.enqueued = Some(1);
             rank.ops.push(OpRecord::new(init.clone(), index, 0, OpState::Pending));
         }
     }
-    for Rank { ops, members, liveness, may_be_stale, .. } in ranks {
+    for Rank { ops, members, liveness, may_be_stale, damage, .. } in ranks {
         for op in ops.iter_mut().filter(|op| members[op.member as usize].closed) {
             op.state = OpState::Ended(WorkResult::Success);
         }
-        if members.iter().all(|member| member.closed) {
+        if damage.is_none() && members.iter().all(|member| member.closed) {
             *liveness = Liveness::Exited;
         }
         *may_be_stale = *liveness != Liveness::Exited;

@@ -1,7 +1,7 @@
 //! The calls that processes made to NCCL or RCCL, whichever kind of log recorded them.
 //!
-//! A log names a communicator by a pointer, which means nothing outside its process. So the newest
-//! run is picked (`runs`), each process's pointers are followed through their lives (`handles`),
+//! A log names a communicator by a pointer, which means nothing outside its process. So the processes
+//! are sorted into runs (`runs`), each process's pointers are followed through their lives (`handles`),
 //! the processes' communicators and ranks are matched (`identity`), and the job is built
 //! (`assemble`).
 
@@ -185,13 +185,19 @@ impl Calls {
     }
 }
 
-/// The newest run among the processes.
-pub fn job(processes: Vec<Process>, source: Source) -> Job {
-    let mut job = JobBuilder::default();
-    let processes = runs::newest(processes, &mut job);
-    let mut locals: Vec<_> = processes.into_iter().map(handles::follow).collect();
-    binding::bind(&mut locals);
-    let plan = identity::plan(&locals);
-    assemble::add(locals, &plan, source, &mut job);
-    job.finish()
+/// A job for each run among the processes, newest first.
+pub fn jobs(processes: Vec<Process>, source: Source) -> Vec<Job> {
+    let is_unreadable =
+        |process: &&Process| process.ending == Ending::Cut && process.inits().next().is_none();
+    let unreadable = processes.iter().filter(is_unreadable).count();
+    let job = |processes: Vec<Process>| {
+        let mut job = JobBuilder::default();
+        (0..unreadable).for_each(|_| job.add_unattributed_file());
+        let mut locals: Vec<_> = processes.into_iter().map(handles::follow).collect();
+        binding::bind(&mut locals);
+        let plan = identity::plan(&locals);
+        assemble::add(locals, &plan, source, &mut job);
+        job.finish()
+    };
+    runs::split(processes).into_iter().map(job).collect()
 }

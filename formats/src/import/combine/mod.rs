@@ -1,4 +1,4 @@
-//! Makes one job of what several kinds of file hold.
+//! Makes one job of what several kinds of file hold of one run.
 //!
 //! They describe the same ops under different names, so one kind gives the ops. The others add
 //! what it lacks: hosts, timeouts, and the ranks that left nothing else.
@@ -6,139 +6,68 @@
 mod timeouts;
 
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
 use collscope_model::Job;
-use collscope_model::job::{JobBuilder, Rank, Source, Time};
-use rustc_hash::FxHashMap;
+use collscope_model::job::{JobBuilder, Rank, Source};
 
-use super::files::{File, some_paths};
+use super::files::some_paths;
+pub use timeouts::contradict;
 
-/// Files of two kinds are of different runs only if one is later by this much.
-const RUN_GAP: Duration = Duration::from_secs(60);
-
-/// The newest run in one kind of file.
-struct Part {
-    job: Job,
-    /// When the last of those files was written.
-    modified: Option<SystemTime>,
+/// The kind of file that a job was read from. A call log counts as a record.
+pub fn source(job: &Job) -> Option<Source> {
+    job.ranks().first().map(|rank| match rank.source {
+        Source::CallLog => Source::Collscope,
+        source => source,
+    })
 }
 
-impl Part {
-    fn source(&self) -> Option<Source> {
-        self.job.ranks().first().map(|rank| rank.source)
-    }
-
-    /// When its first op began, and when it was last heard of.
-    fn span(&self) -> Option<(Time, Time)> {
-        let ranks = || self.job.ranks().iter();
-        let first = ranks().filter_map(|rank| rank.ops.first()?.begin).min()?;
-        let last = ranks().map(|rank| rank.as_of.max(rank.ops.last().and_then(|op| op.begin)));
-        Some((first, last.max()??))
-    }
-
-    fn was_written_after(&self, other: &Self) -> bool {
-        let gap = self.modified.zip(other.modified).and_then(|(a, b)| a.duration_since(b).ok());
-        gap > Some(RUN_GAP)
-    }
-
-    /// Whether it is plainly of a later run.
-    fn follows(&self, other: &Self) -> bool {
-        match (self.span(), other.span()) {
-            (Some(own), Some(other)) => Duration::from_nanos(own.0.since(other.1)) > RUN_GAP,
-            _ => !self.fits(other) && self.was_written_after(other),
-        }
-    }
-
-    /// Whether the two can have had the same ranks.
-    fn fits(&self, other: &Self) -> bool {
-        let holds = |job: &Job, other: &Job| {
-            let mut ranks = other.ranks().iter().filter(|rank| rank.identified);
-            job.world_size().is_none_or(|size| {
-                other.world_size().is_none_or(|own| own == size) && ranks.all(|r| r.rank < size)
-            })
-        };
-        holds(&self.job, &other.job) && holds(&other.job, &self.job)
-    }
-
-    fn describe(&self) -> String {
-        let kind = match self.source() {
-            Some(Source::TorchDump) => "PyTorch's dumps",
-            Some(Source::TorchWatchdog) => "the watchdog lines",
-            Some(Source::NcclLog) => "NCCL's lines",
-            Some(Source::RcclLog) => "RCCL's logs",
-            _ => "collscope's records",
-        };
-        let mut paths: Vec<&Path> =
-            self.job.ranks().iter().filter_map(|r| r.path.as_deref()).collect();
-        paths.sort();
-        paths.dedup();
-        format!("{kind} ({})", some_paths(&paths))
-    }
+/// The files of a job's ranks, in order.
+pub fn paths(job: &Job) -> Vec<&Path> {
+    let mut paths: Vec<&Path> =
+        job.ranks().iter().filter_map(|rank| rank.path.as_deref()).collect();
+    paths.sort();
+    paths.dedup();
+    paths
 }
 
-/// The job, or else the warnings that explain why there is none.
-pub fn job(jobs: Vec<Job>, files: &[File], mut warnings: Vec<String>) -> Result<Job, Vec<String>> {
-    let written: FxHashMap<&Path, _> = files.iter().map(|f| (&*f.path, f.modified)).collect();
-    let parts = jobs.into_iter().map(|job| {
-        let paths = job.ranks().iter().filter_map(|rank| rank.path.as_deref());
-        Part { modified: paths.filter_map(|path| *written.get(path)?).max(), job }
-    });
-    let is_usable = |part: &Part| {
-        let is_ours = matches!(part.source(), Some(Source::Collscope | Source::CallLog));
-        is_ours || part.job.ranks().iter().any(|rank| !rank.members.is_empty())
+/// A job's kind of file, and some of the files.
+pub fn describe(job: &Job) -> String {
+    let kind = match source(job) {
+        Some(Source::TorchDump) => "PyTorch's dumps",
+        Some(Source::TorchWatchdog) => "the watchdog lines",
+        Some(Source::NcclLog) => "NCCL's lines",
+        Some(Source::RcclLog) => "RCCL's logs",
+        _ => "collscope's records",
     };
-    let (mut parts, unusable): (Vec<Part>, Vec<Part>) = parts.partition(is_usable);
-    warnings.extend(unusable.iter().flat_map(|part| part.job.warnings()).cloned());
-    if parts.is_empty() {
-        return Err(warnings);
-    }
+    format!("{kind} ({})", some_paths(&paths(job)))
+}
 
-    let is_named = |part: &Part| part.job.ranks().iter().any(|rank| rank.identified);
-    parts.sort_by_key(|part| (part.job.records() == 0, !is_named(part)));
+/// One job of several, which go from the kind that tells the most to the one that tells the least.
+pub fn merge(mut parts: Vec<Job>) -> Job {
+    let is_named = |job: &Job| job.ranks().iter().any(|rank| rank.identified);
+    parts.sort_by_key(|job| (job.records() == 0, !is_named(job)));
     let mut parts = parts.into_iter();
-    let mut main = parts.next().expect("there is a part");
-    for mut other in parts {
-        let has_ops = other.job.records() > 0;
-        let is_watchdog = other.source() == Some(Source::TorchWatchdog);
-        let same_run = main.fits(&other) && !main.follows(&other) && !other.follows(&main);
-        let contradicts = is_watchdog && timeouts::contradict(&main.job, &other.job);
-        if !same_run || contradicts {
-            if has_ops && (other.follows(&main) || contradicts && other.was_written_after(&main)) {
-                std::mem::swap(&mut main, &mut other);
-            }
-            let (used, left) = (main.describe(), other.describe());
-            warnings.push(format!("using {used}; left out {left}, which are of another run"));
-            continue;
-        }
+    let first = parts.next().unwrap_or_default();
+    parts.fold(first, |main, other| {
+        let kind = source(&main);
         let merges =
-            is_watchdog && !matches!(main.source(), Some(Source::Collscope | Source::CallLog));
-        if has_ops && !merges {
-            warnings.push(format!(
-                "the ops are from {}, not from {}",
-                main.describe(),
-                other.describe()
-            ));
-        }
+            source(&other) == Some(Source::TorchWatchdog) && kind != Some(Source::Collscope);
+        let unused = (other.records() > 0 && !merges).then(|| {
+            format!("the ops are from {}, not from {}", describe(&main), describe(&other))
+        });
+        let mut job = main.into_builder();
+        unused.into_iter().for_each(|warning| job.warn(warning));
         // Watchdog lines do not show ranks that printed nothing, but NCCL's init lines count them.
-        let size = other.job.world_size().filter(|_| main.source() == Some(Source::TorchWatchdog));
-        let mut job = std::mem::take(&mut main.job).into_builder();
-        if let Some(size) = size {
+        if let Some(size) = other.world_size().filter(|_| kind == Some(Source::TorchWatchdog)) {
             job.set_world_size(size);
         }
         if merges {
-            timeouts::merge(&mut job, &other.job);
-            other.job.warnings().iter().for_each(|warning| job.warn(warning));
+            timeouts::merge(&mut job, &other);
+            other.warnings().iter().for_each(|warning| job.warn(warning));
         }
-        add_places(&mut job, &other.job);
-        main.job = job.finish();
-    }
-    if warnings.is_empty() {
-        return Ok(main.job);
-    }
-    let mut job = main.job.into_builder();
-    warnings.into_iter().for_each(|warning| job.warn(warning));
-    Ok(job.finish())
+        add_places(&mut job, &other);
+        job.finish()
+    })
 }
 
 /// Fills in where each rank ran.

@@ -1,6 +1,6 @@
 //! Adds what PyTorch's watchdog lines tell to a job read from dumps or from NCCL's or RCCL's logs.
 
-use collscope_model::job::{History, JobBuilder, OpRecord, OpState, Rank, Source};
+use collscope_model::job::{Damage, History, JobBuilder, OpRecord, OpState, Rank, Source};
 use collscope_model::{Job, OpKind, WorkResult};
 use rustc_hash::FxHashMap;
 
@@ -12,25 +12,32 @@ pub fn contradict(job: &Job, watchdog: &Job) -> bool {
     let mut pairs =
         pairs.filter(|(dump, said)| dump.source == Source::TorchDump && said.identified);
     pairs.any(|(dump, said)| {
-        said.ops.iter().take(16).filter(|op| !op.call.kind.is_p2p()).any(|failed| {
-            let comm = watchdog.comm(said.member_of(failed).comm);
-            let same = |id| job.comm(id).id == comm.id && !comm.unidentified && comm.name.is_some();
-            let member = dump.members.iter().find(|member| same(member.comm));
-            member.is_some_and(|member| {
-                let pending = dump
-                    .ops
-                    .iter()
-                    .any(|op| op.op_count == failed.op_count && !op.state.is_complete());
-                let progress = member.progress;
-                let never_reached = progress.enqueued.is_some_and(|issued| issued <= failed.seq);
-                !pending && (never_reached || progress.completed > Some(failed.seq))
-            })
-        })
+        said.ops.iter().take(16).filter(|op| !op.call.kind.is_p2p() && op.op_count.is_some()).any(
+            |failed| {
+                let comm = watchdog.comm(said.member_of(failed).comm);
+                let same =
+                    |id| job.comm(id).id == comm.id && !comm.unidentified && comm.name.is_some();
+                let member = dump.members.iter().find(|member| same(member.comm));
+                member.is_some_and(|member| {
+                    let pending = dump
+                        .ops
+                        .iter()
+                        .any(|op| op.op_count == failed.op_count && !op.state.is_complete());
+                    let progress = member.progress;
+                    let never_reached =
+                        progress.enqueued.is_some_and(|issued| issued <= failed.seq);
+                    !pending && (never_reached || progress.completed > Some(failed.seq))
+                })
+            },
+        )
     })
 }
 
 /// Marks the ops that timed out, and adds the ranks that only the watchdog lines know.
 pub fn merge(job: &mut JobBuilder, watchdog: &Job) {
+    let ids: Vec<_> = job.comms().iter().map(|comm| comm.id.clone()).collect();
+    let library =
+        job.comms().iter().map(|comm| comm.library.clone()).find(|name| &**name == "nccl2");
     let ranks = job.ranks_mut();
     let from_dumps = ranks.iter().all(|rank| rank.source == Source::TorchDump);
     let known = ranks.iter().enumerate().filter(|(_, rank)| rank.identified);
@@ -42,7 +49,15 @@ pub fn merge(job: &mut JobBuilder, watchdog: &Job) {
     for said in named() {
         let Some(&index) = known.get(&said.rank) else { continue };
         for failed in said.ops.iter().take(16) {
-            let op = locate(&ranks[index], said, failed);
+            let op = match failed.op_count {
+                Some(_) => locate(&ranks[index], said, failed),
+                // A line that names no op is about the oldest unfinished one of its group.
+                None => ranks[index].ops.iter().position(|op| {
+                    let group = &watchdog.comm(said.member_of(failed).comm).id;
+                    !op.state.is_complete()
+                        && ids[ranks[index].member_of(op).comm.0 as usize] == *group
+                }),
+            };
             all_located &= op.is_some();
             located.extend(op.map(|op| (index, op, failed)));
         }
@@ -73,13 +88,16 @@ pub fn merge(job: &mut JobBuilder, watchdog: &Job) {
         let mut said = said.clone();
         for member in &mut said.members {
             let theirs = watchdog.comm(member.comm);
-            member.comm = job.comm(&theirs.library, &theirs.id);
+            member.comm = job.comm(library.as_ref().unwrap_or(&theirs.library), &theirs.id);
             let comm = job.comm_mut(member.comm);
             comm.name = comm.name.take().or_else(|| theirs.name.clone());
             comm.unidentified |= theirs.unidentified && comm.size.is_none();
         }
         match index {
-            Some(index) if replaces => job.ranks_mut()[index] = said,
+            Some(index) if replaces => {
+                let blank = &mut job.ranks_mut()[index];
+                *blank = Rank { damage: blank.damage.map(|_| Damage::Cut), ..said };
+            }
             Some(index) => absorb(&mut job.ranks_mut()[index], said),
             None => job.add_rank(said),
         }

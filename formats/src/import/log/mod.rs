@@ -2,6 +2,7 @@
 
 mod nccl;
 mod nccl_body;
+mod order;
 mod scan;
 mod tail;
 mod watchdog;
@@ -52,7 +53,8 @@ impl Importer for Logs {
             processes.extend(log.processes);
             reports.extend((!log.reports.is_empty()).then_some((file, log.reports)));
         }
-        vec![calls::job(processes, Source::NcclLog), watchdog::job(&reports)]
+        let calls = calls::jobs(processes, Source::NcclLog);
+        calls.into_iter().chain(watchdog::jobs(reports)).collect()
     }
 }
 
@@ -129,7 +131,8 @@ fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
     }
     let broken = end.error.as_ref().map(open::describe).or(cut.then(|| "it is cut short".into()));
     faults.extend(broken.map(|why| format!("damaged log: {why}")));
-    let processes = reader.nccl.finish(!faults.is_empty());
+    let mut processes = reader.nccl.finish(!faults.is_empty());
+    faults.extend(order::repair(&mut processes, &mut reader.watchdog.reports));
     if end.too_long > 0 {
         let count = end.too_long;
         faults.push(format!(

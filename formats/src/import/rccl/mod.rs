@@ -53,7 +53,7 @@ impl Importer for RcclLogs {
 
     fn assemble(&self, files: Vec<(File, Process)>) -> Vec<Job> {
         let processes = files.into_iter().map(|(_, process)| process).collect();
-        vec![calls::job(processes, Source::RcclLog)]
+        calls::jobs(processes, Source::RcclLog)
     }
 }
 

@@ -2,11 +2,16 @@
 
 use std::sync::Arc;
 
-use collscope_model::job::{CommId, History, JobBuilder, Member, OpState, Progress, Rank, Source};
+use collscope_model::job::{
+    CommId, Damage, History, JobBuilder, Member, OpState, Progress, Rank, Source,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dump::{Dump, Group};
 use super::identity::place_in;
+use super::progress::{self, Statuses};
+use super::sanity::majority;
+use super::status::Leftover;
 use crate::import::combine::absorb;
 
 /// What all the dumps together tell of a group.
@@ -14,20 +19,9 @@ use crate::import::combine::absorb;
 struct Facts {
     ranks: Option<Arc<[u32]>>,
     is_world: bool,
-    has_entries: bool,
-    has_p2p: bool,
-    /// The fewest ops that a rank's status shows as enqueued, and the most as completed.
-    least_enqueued: Option<i64>,
-    most_completed: i64,
-}
-
-impl Facts {
-    /// Whether its statuses count collectives. They hold the number of the last op of any kind, so
-    /// sends and receives spoil them; one rank finishing what another never began betrays those.
-    fn status_counts_collectives(&self) -> bool {
-        let consistent = self.least_enqueued.is_none_or(|least| least >= self.most_completed);
-        !self.has_p2p && (self.has_entries || consistent)
-    }
+    /// Each rank's list of the group's ranks.
+    lists: Vec<Arc<[u32]>>,
+    statuses: Statuses,
 }
 
 /// Adds the dumps to the job.
@@ -58,37 +52,62 @@ pub fn add(mut dumps: Vec<Dump>, job: &mut JobBuilder) {
         };
         comms.push(dump.groups.iter().map(comm_of).collect());
     }
-    // Statuses hold op ids from 0 in some releases, and sequence numbers from 1 in the others.
-    let zero_based = dumps.iter().flat_map(|dump| &dump.groups).any(|group| {
-        group.tally.zero_based || group.status.is_some_and(|status| status.enqueued == 0)
-    });
+    let groups = || dumps.iter().zip(&comms).flat_map(|(dump, ids)| dump.groups.iter().zip(ids));
+    let with_op_ids = groups().filter(|(group, _)| progress::shows_op_ids(group));
+    let with_op_ids: FxHashSet<CommId> = with_op_ids.map(|(_, &id)| id).collect();
+    let with_op_ids: FxHashSet<_> =
+        with_op_ids.into_iter().map(|id| job.comm_mut(id).library.clone()).collect();
+    for (&id, facts) in &mut facts {
+        facts.statuses.hold_op_ids = with_op_ids.contains(&job.comm_mut(id).library);
+        settle_ranks(id, facts, job);
+    }
     let presumed = dumps.iter().any(|dump| dump.success_presumed);
 
     let mut unused_rank =
         dumps.iter().filter_map(|dump| dump.rank).max().map_or(0, |rank| rank + 1);
     let mut ranks: Vec<Rank> = Vec::new();
     let mut lists_all_groups = FxHashSet::default();
+    let mut backends = FxHashMap::<u32, usize>::default();
     for (dump, comms) in dumps.into_iter().zip(comms) {
         let number = dump.rank.unwrap_or(unused_rank);
         unused_rank += u32::from(dump.rank.is_none());
         let mut rank = Rank::new(number, Source::TorchDump);
-        let member = |(group, comm)| member(&dump, group, comm, &facts[&comm], zero_based);
+        let member = |(group, comm)| {
+            let facts = &facts[&comm];
+            progress::member(&dump, group, comm, place(&dump, group, facts), &facts.statuses)
+        };
         rank.members = dump.groups.iter().zip(comms).map(member).collect();
-        if dump.history == History::Whole || dump.all_statuses_known && dump.fault.is_none() {
+        let has_every_group = dump.history == History::Whole || dump.leftover == Leftover::None;
+        if has_every_group && dump.damage.is_none() {
             lists_all_groups.extend(dump.rank);
         }
+        // `pg_config` has every group that was used, except where it is nameless.
+        let has_config =
+            dump.groups.iter().all(|group| group.ranks.is_some() && group.desc.is_some());
+        rank.all_comms_listed = has_every_group || has_config;
+        if dump.damage.is_some() && dump.rank.is_none() {
+            job.add_unattributed_file();
+        }
+        *backends.entry(number).or_default() += 1;
         rank.identified = dump.rank.is_some();
         // A dump says neither when it was taken nor whether the job went on.
         rank.may_be_stale = true;
         (rank.path, rank.host, rank.ops) = (Some(dump.path), dump.host, dump.ops);
+        dump.damage.into_iter().for_each(|damage| rank.mark_damaged(damage));
         match ranks.last_mut() {
             Some(same) if same.rank == rank.rank => {
+                same.all_comms_listed &= rank.all_comms_listed;
+                same.damage = same.damage.or(rank.damage).map(|_| Damage::Cut);
                 absorb(same, rank);
                 same.ops.sort_by_key(|op| op.begin);
             }
             _ => ranks.push(rank),
         }
     }
+    for rank in &mut ranks {
+        rank.all_comms_listed &= backends[&rank.rank] >= own_libraries.len();
+    }
+    doubt_late_statuses(&mut ranks);
     if own_libraries.len() <= 1 {
         add_idle_members(&mut ranks, &facts, &lists_all_groups);
     }
@@ -120,57 +139,58 @@ fn note_group(
     comm.unidentified |= group.name.is_none() && !group.is_world();
     comm.unidentified |= group.tally.taken_by_p2p > 0 && !group.tally.from_first;
     facts.is_world |= group.is_world();
-    facts.has_entries |= group.tally.seen;
-    facts.has_p2p |= group.tally.has_p2p;
-    if let Some(status) = group.status {
-        let least = facts.least_enqueued.unwrap_or(i64::MAX);
-        facts.least_enqueued = Some(least.min(status.enqueued));
-        facts.most_completed = facts.most_completed.max(status.completed);
-    }
-    if let (None, Some(ranks)) = (&facts.ranks, &group.ranks) {
-        facts.ranks = Some(ranks.clone());
-        comm.size = Some(ranks.len() as u32);
-        comm.ranks = ranks.iter().copied().map(Some).collect();
-        if group.is_world() {
-            job.set_world_size(ranks.len() as u32);
-        }
-    }
+    facts.statuses.note(group);
+    facts.lists.extend(group.ranks.clone());
     id
 }
 
-fn member(dump: &Dump, group: &Group, comm: CommId, facts: &Facts, zero_based: bool) -> Member {
-    let place = match (&facts.ranks, dump.rank) {
+/// Gives a group the ranks that most dumps list for it.
+fn settle_ranks(id: CommId, facts: &mut Facts, job: &mut JobBuilder) {
+    let lists = std::mem::take(&mut facts.lists);
+    let usual = majority(lists.iter().map(SameList)).map(|list| list.0);
+    let Some(ranks) = usual.or(lists.first()) else { return };
+    let comm = job.comm_mut(id);
+    comm.unidentified |= usual.is_none();
+    comm.size = Some(ranks.len() as u32);
+    comm.ranks = ranks.iter().copied().map(Some).collect();
+    if facts.is_world {
+        job.set_world_size(ranks.len() as u32);
+    }
+    facts.ranks = Some(ranks.clone());
+}
+
+/// Compares lists by their address first, since the dumps share one copy of each.
+#[derive(Clone)]
+struct SameList<'a>(&'a Arc<[u32]>);
+
+impl PartialEq for SameList<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(self.0, other.0) || self.0 == other.0
+    }
+}
+
+fn place(dump: &Dump, group: &Group, facts: &Facts) -> Option<u32> {
+    match (&facts.ranks, dump.rank) {
         (Some(ranks), Some(rank)) => place_in(ranks, rank),
         (None, Some(rank)) if facts.is_world => Some(rank),
         _ => group.own_rank,
-    };
-    let tally = group.tally;
-    let never_used = !tally.seen && group.status.is_none() && dump.all_statuses_known;
-    let history = match dump.history {
-        History::Window if tally.from_first || never_used => History::Whole,
-        history => history,
-    };
-    let count = |number: i64| u64::try_from(number.saturating_add(zero_based.into())).unwrap_or(0);
-    let status = group.status.filter(|_| facts.status_counts_collectives());
-    let by_status = status.map(|status| (count(status.enqueued), count(status.completed)));
-    let (enqueued, completed) = match history {
-        History::Whole => (Some(tally.enqueued), Some(tally.completed.unwrap_or(0))),
-        History::Mentioned => by_status.unzip(),
-        _ if never_used => (Some(0), Some(0)),
-        _ if !tally.seen => by_status.unzip(),
-        History::Unfinished => {
-            let enqueued = tally.enqueued.max(by_status.map_or(0, |status| status.0));
-            (Some(enqueued), Some(tally.oldest_unfinished.unwrap_or(enqueued)))
+    }
+}
+
+/// A watchdog thread updates the status some time after an op ends. So an op that only the status
+/// shows as unfinished, and that a peer has finished, may well be over.
+fn doubt_late_statuses(ranks: &mut [Rank]) {
+    let mut furthest = FxHashMap::<CommId, Option<u64>>::default();
+    for member in ranks.iter().flat_map(|rank| &rank.members) {
+        let most = furthest.entry(member.comm).or_default();
+        *most = member.progress.completed.max(*most);
+    }
+    for member in ranks.iter_mut().flat_map(|rank| &mut rank.members) {
+        let is_from_status = member.history == History::Window && !member.all_unfinished_listed;
+        if is_from_status && member.progress.completed < furthest[&member.comm] {
+            member.progress.completed = None;
         }
-        _ => {
-            let by_entries = tally.completed.or(by_status.map(|status| status.1));
-            (
-                Some(tally.enqueued),
-                by_entries.or(tally.oldest_unfinished.is_none().then_some(tally.enqueued)),
-            )
-        }
-    };
-    Member { progress: Progress { enqueued, completed }, ..Member::new(comm, place, history) }
+    }
 }
 
 /// A rank may list a group only once it has used it. Where its dump shows all that it used, it

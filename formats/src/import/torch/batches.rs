@@ -29,20 +29,41 @@ pub struct Tally {
     pub taken_by_p2p: u64,
     /// Its `op_id` counts from 0, which shows that `pg_status` holds op ids.
     pub zero_based: bool,
+    /// It has an entry that completed, and with it all that came before on the group.
+    pub any_completed: bool,
+    /// The numbers of its first entry and its last.
+    pub ends: Option<[Numbers; 2]>,
+}
+
+/// The two numbers of an entry, either of which `pg_status` may hold.
+#[derive(Clone, Copy)]
+pub struct Numbers {
+    /// Its `collective_seq_id`, or for a send or receive its `p2p_seq_id`.
+    pub seq: u64,
+    pub op_id: Option<u64>,
 }
 
 /// Settles what `retired` means. Returns whether any op's success rests on that flag alone.
 ///
 /// NCCL retires an op that has not completed only when it gives up on it. gloo in torch 2.9
-/// retires every op that ends, well or badly, and never marks one as completed.
-pub fn settle_retired(ops: &mut [OpRecord], ids: &[Ids], is_gloo: impl Fn(u32) -> bool) -> bool {
+/// retires every op that ends, well or badly, and never marks one as completed. Early revisions of
+/// nccl2 retire a batch's sends and receives as they are issued.
+pub fn settle_retired(
+    ops: &mut [OpRecord],
+    ids: &[Ids],
+    is_of: impl Fn(u32, &str) -> bool,
+) -> bool {
     let marks_completion = ops.iter().any(|op| op.state == SUCCESS);
     let mut presumed = false;
     for (op, ids) in ops.iter_mut().zip(ids) {
         if ids.retired && matches!(op.state, OpState::Pending | OpState::Started) {
-            let ended = !marks_completion && is_gloo(op.member);
+            let ended = !marks_completion && is_of(op.member, "gloo");
             presumed |= ended;
-            op.state = if ended { SUCCESS } else { OpState::Ended(WorkResult::Timeout) };
+            op.state = match ended {
+                true => SUCCESS,
+                false if is_p2p(op) && is_of(op.member, "nccl2") => OpState::Unknown,
+                false => OpState::Ended(WorkResult::Timeout),
+            };
         }
     }
     presumed
@@ -197,6 +218,9 @@ pub fn number(ops: &mut [OpRecord], ids: &[Ids], lanes: usize) -> Vec<Tally> {
             }
         }
         tally.enqueued = tally.enqueued.max(id.collective.saturating_sub(tally.taken_by_p2p));
+        tally.any_completed |= op.state == SUCCESS;
+        let numbers = Numbers { seq: op.op_count.unwrap_or(0), op_id: id.op };
+        tally.ends = Some([tally.ends.map_or(numbers, |ends| ends[0]), numbers]);
         *last = Some((id.collective, id.record));
     }
     tallies

@@ -86,6 +86,12 @@ pub fn call(op: &str, inputs: &[u64], outputs: &[u64]) -> Call {
         OpKind::Recv => total(outputs).or(total(inputs)),
         // A sparse tensor's size says nothing of what is sent.
         _ if op.contains("sparse") => None,
+        // These give their size twice, so a corrupt one shows.
+        OpKind::AllReduce | OpKind::Broadcast
+            if total(inputs).zip(total(outputs)).is_some_and(|(a, b)| a != b && a.min(b) > 0) =>
+        {
+            None
+        }
         _ => total(inputs).or(total(outputs)),
     };
     if call.count.is_none() && matches!(call.kind, OpKind::AllGather | OpKind::ReduceScatter) {

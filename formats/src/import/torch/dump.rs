@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use collscope_model::job::{Frame, History, OpRecord, Time};
+use collscope_model::job::{Damage, Frame, History, OpRecord, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::batches::{self, Tally};
 use super::entries::{Entries, Ids};
-use super::status::{self, Status};
+use super::sanity;
+use super::status::{self, Leftover, Status};
 use crate::import::files::File;
 use crate::import::limits::{MAX_NAME_BYTES, MAX_RANKS};
 use crate::import::plain::{Document, Tree, Value, json, pickle};
@@ -104,12 +105,12 @@ pub struct Dump {
     pub ops: Vec<OpRecord>,
     /// `Mentioned` when the file is damaged.
     pub history: History,
-    /// Every group that was ever used has its status.
-    pub all_statuses_known: bool,
+    pub leftover: Leftover,
     /// Its ops count as successful only because they were retired.
     pub success_presumed: bool,
     /// Why only a part of it could be read.
     pub fault: Option<String>,
+    pub damage: Option<Damage>,
 }
 
 impl Dump {
@@ -128,6 +129,8 @@ impl Dump {
     pub fn discard(&mut self, fault: String) {
         (self.groups, self.ops) = Default::default();
         (self.history, self.fault) = (History::Mentioned, Some(fault));
+        (self.leftover, self.library) = (Leftover::Unknown, None);
+        self.damage = Some(Damage::Inconsistent);
     }
 
     pub fn world_size(&self) -> Option<u32> {
@@ -169,16 +172,19 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
     }
     // A rank's counts would frame it where the entries that show what it waits in are lost.
     let statuses = if fault.is_some() { Value::None } else { top("pg_status") };
-    let all_statuses_known = status::attach(&tree, statuses, &mut groups);
+    let leftover = status::attach(&tree, statuses, &mut groups);
     let has_all_entries = fault.is_none()
         || encoding == Encoding::Json && entries.malformed == 0 && top("entries") != Value::None;
 
     let Entries { mut ops, mut ids, .. } = entries;
-    let is_gloo = |lane: u32| groups[lane as usize].library.as_deref() == Some("gloo");
-    let success_presumed = batches::settle_retired(&mut ops, &ids, is_gloo);
+    let contradiction = sanity::check_dump(&ops, &ids, &groups).err();
+    let is_of =
+        |lane: u32, library: &str| groups[lane as usize].library.as_deref() == Some(library);
+    let success_presumed = batches::settle_retired(&mut ops, &ids, is_of);
     let history = if fault.is_some() { History::Mentioned } else { history(&ops, &ids, &groups) };
     let finished_up_to = |lane: u32| {
-        let legacy = history == History::Unfinished && !is_gloo(lane);
+        let legacy =
+            history == History::Unfinished && !is_of(lane, "gloo") && !is_of(lane, "nccl2");
         u64::try_from(groups[lane as usize].status.filter(|_| legacy)?.completed).ok()
     };
     batches::resolve(&mut ops, &mut ids, finished_up_to);
@@ -192,7 +198,8 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
     let versions = [top("nccl_version"), top("comm_lib_version")];
     let versioned = versions.iter().any(|&value| tree.bytes(value).is_some_and(|v| !v.is_empty()));
     let library = groups.iter().find_map(|group| group.library.clone());
-    Dump {
+    let damage = if ops.is_empty() { Damage::Unreadable } else { Damage::Cut };
+    let mut dump = Dump {
         path: file.path.clone(),
         modified: file.modified,
         // PyTorch writes neither, but other writers of its format may.
@@ -202,10 +209,15 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
         groups,
         ops,
         history,
-        all_statuses_known,
+        leftover,
         success_presumed,
+        damage: fault.is_some().then_some(damage),
         fault,
+    };
+    if let Some(why) = contradiction {
+        dump.discard(why.to_owned());
     }
+    dump
 }
 
 /// The groups that the entries name, in their order, then the others in `pg_config`.

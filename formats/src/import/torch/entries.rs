@@ -163,9 +163,10 @@ impl<'s> Entries<'s> {
         };
         let first = |field| tree.list(fields[field]).first().copied();
         let dtype = first(Field::InputDtypes).or(first(Field::OutputDtypes)).unwrap_or(Value::None);
+        let output_dtype = first(Field::OutputDtypes).unwrap_or(dtype);
         let (pg_id, thread, timeout) =
             (fields[Field::PgId], fields[Field::Thread], fields[Field::Timeout]);
-        for value in [fields[Field::Name], group, pg_id, dtype, thread, timeout] {
+        for value in [fields[Field::Name], group, pg_id, dtype, output_dtype, thread, timeout] {
             self.key.push(self.words.of(tree, value));
         }
         let stack_address = stack.as_ref().map_or(0, |stack| stack.as_ptr().addr());
@@ -181,7 +182,7 @@ impl<'s> Entries<'s> {
         self.spend(8 * self.key.len() + text.len())?;
         let lane = self.lane(tree, &parsed, group, desc, pg_id);
         call.dtype = tree.bytes(dtype).and_then(call::dtype);
-        if call.kind == OpKind::Barrier {
+        if call.kind == OpKind::Barrier || tree.bytes(dtype) != tree.bytes(output_dtype) {
             call.dtype = None;
         }
         call.peer = parsed.peer.filter(|_| call.kind.is_p2p());

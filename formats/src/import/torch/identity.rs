@@ -17,7 +17,7 @@ pub fn place_in(ranks: &[u32], rank: u32) -> Option<u32> {
 }
 
 /// Gives each dump its rank, where anything tells it.
-pub fn assign_ranks(dumps: &mut [Dump], job: &mut JobBuilder) {
+pub fn assign_ranks(dumps: &mut [Dump]) {
     let patterns: Vec<Pattern> = dumps.iter().map(|dump| Pattern::of(&dump.path)).collect();
     let mut alike: FxHashMap<&str, Vec<usize>> = FxHashMap::default();
     for (index, dump) in dumps.iter_mut().enumerate() {
@@ -52,6 +52,9 @@ pub fn assign_ranks(dumps: &mut [Dump], job: &mut JobBuilder) {
             dump.rank = dump.rank.or(fit(dump, patterns[index].numbers[place]));
         }
     }
+}
+
+pub fn warn_of_unknown_ranks(dumps: &[Dump], job: &mut JobBuilder) {
     let unknown = dumps.iter().filter(|dump| dump.rank.is_none());
     let unknown: Vec<&Path> = unknown.map(|dump| dump.path.as_path()).collect();
     if !unknown.is_empty() {

@@ -1,7 +1,7 @@
 //! PyTorch's Flight Recorder dumps.
 //!
 //! A file is read into a [`Dump`], which is one rank's view. The dumps then get their ranks
-//! (`identity`), the newest run is picked (`runs`) and its dumps become a job (`assemble`).
+//! (`identity`), are sorted into runs (`runs`), and each run's become a job (`assemble`).
 
 mod assemble;
 mod batches;
@@ -10,7 +10,9 @@ mod dump;
 mod entries;
 mod fields;
 mod identity;
+mod progress;
 mod runs;
+mod sanity;
 mod status;
 
 use collscope_model::Job;
@@ -67,10 +69,14 @@ impl Importer for Dumps {
 
     fn assemble(&self, files: Vec<(File, Dump)>) -> Vec<Job> {
         let mut dumps: Vec<Dump> = files.into_iter().map(|(_, dump)| dump).collect();
-        let mut job = JobBuilder::default();
-        identity::assign_ranks(&mut dumps, &mut job);
-        let dumps = runs::newest(dumps, &mut job);
-        assemble::add(dumps, &mut job);
-        vec![job.finish()]
+        identity::assign_ranks(&mut dumps);
+        let job = |mut dumps: Vec<Dump>| {
+            let mut job = JobBuilder::default();
+            identity::warn_of_unknown_ranks(&dumps, &mut job);
+            sanity::check_against_peers(&mut dumps, &mut job);
+            assemble::add(dumps, &mut job);
+            job.finish()
+        };
+        runs::split(dumps).into_iter().map(job).collect()
     }
 }

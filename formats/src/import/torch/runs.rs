@@ -1,137 +1,87 @@
-//! Sorts dumps into runs. A dump carries no run id, so two dumps of one rank, another world size
-//! or a much older file are the only signs.
+//! What dumps show of their runs. A dump carries no run id, so its folder, its world size, its
+//! times and a second dump of its rank are the only clues.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
-use collscope_model::job::{History, JobBuilder, Time};
+use collscope_model::job::History;
+use collscope_model::runs::{self, Clues, Key};
 use rustc_hash::FxHashMap;
 
 use super::dump::Dump;
-use crate::import::files::{Pattern, some_paths};
+use crate::import::files::{Pattern, unix_ns};
 
-/// A file is left over from an earlier run only if it is older by this much.
-const LEFTOVER_AGE: Duration = Duration::from_secs(60);
+/// How many other dumps of its rank a dump is compared with.
+const MOST_RIVALS: usize = 64;
 
-/// Dumps that belong together, with at most one for each rank and library.
-#[derive(Default)]
-struct Set {
-    dumps: Vec<Dump>,
-    by_rank: FxHashMap<u32, Vec<usize>>,
-    world_size: Option<u32>,
-    /// When its last entry was made.
-    latest: Option<Time>,
-    modified: Option<SystemTime>,
+/// The dumps of each run, newest first, with one for each rank and library.
+pub fn split(dumps: Vec<Dump>) -> Vec<Vec<Dump>> {
+    let names: Vec<(Option<PathBuf>, String)> = dumps
+        .iter()
+        .map(|dump| (dump.path.parent().map(Path::to_owned), Pattern::of(&dump.path).text))
+        .collect();
+    // A dump that does not show the world's size goes with the newest beside it that does.
+    let mut sizes = FxHashMap::default();
+    for (dump, name) in dumps.iter().zip(&names).filter(|(dump, _)| dump.world_size().is_some()) {
+        let newest = sizes.entry(name).or_insert((dump.modified, dump.world_size()));
+        *newest = (dump.modified, dump.world_size()).max(*newest);
+    }
+    let clues = dumps.iter().zip(&names).zip(processes(&dumps)).map(|((dump, name), process)| {
+        let world_size = dump.world_size().or_else(|| sizes.get(name)?.1);
+        let span = dump.span().map(|(first, last)| (first.unix_ns(), last.unix_ns()));
+        Clues {
+            job: Some(Key::of((name, world_size))),
+            places: dump.rank.map(Key::of).zip(process.map(Key::of)).into_iter().collect(),
+            world_size,
+            span: span.filter(|_| dump.damage.is_none()),
+            written: dump.modified.map(unix_ns),
+            ..Clues::default()
+        }
+    });
+    let indexes = runs::split(&clues.collect::<Vec<_>>());
+    runs::distribute(dumps, &indexes).into_iter().map(without_copies).collect()
 }
 
-impl Set {
-    /// The dump here that takes the same place.
-    fn rival(&self, dump: &Dump) -> Option<usize> {
-        let same_rank = self.by_rank.get(&dump.rank?)?;
-        same_rank.iter().copied().find(|&index| !is_other_backend(&self.dumps[index], dump))
-    }
-
-    fn accepts(&self, dump: &Dump) -> bool {
-        let same_world = self.world_size.zip(dump.world_size()).is_none_or(|(a, b)| a == b);
-        same_world && self.rival(dump).is_none_or(|index| same_process(&self.dumps[index], dump))
-    }
-
-    fn add(&mut self, dump: Dump) {
-        self.world_size = self.world_size.or(dump.world_size());
-        self.latest = self.latest.max(dump.span().map(|span| span.1));
-        self.modified = self.modified.max(dump.modified);
-        if let Some(index) = self.rival(&dump) {
-            if worth(&dump) > worth(&self.dumps[index]) {
-                self.dumps[index] = dump;
-            }
-            return;
+/// For each dump, the first dump of its process; `None` if it may be of any.
+fn processes(dumps: &[Dump]) -> Vec<Option<usize>> {
+    let mut processes: Vec<Option<usize>> = Vec::new();
+    let mut of_rank = FxHashMap::<Option<u32>, Vec<usize>>::default();
+    for (index, dump) in dumps.iter().enumerate() {
+        if dump.rank.is_none() || dump.damage.is_some() && dump.span().is_none() {
+            processes.push(None);
+            continue;
         }
-        if let Some(rank) = dump.rank {
-            self.by_rank.entry(rank).or_default().push(self.dumps.len());
-        }
-        self.dumps.push(dump);
+        let rivals = of_rank.entry(dump.rank).or_default();
+        let is_same =
+            |&&at: &&usize| same_process(&dumps[at], dump) || is_other_backend(&dumps[at], dump);
+        let same = rivals.iter().rev().take(MOST_RIVALS).find(is_same);
+        processes.push(same.map_or(Some(index), |&at| processes[at]));
+        rivals.push(index);
     }
+    processes
 }
 
-/// The dumps of the newest run. The others are mentioned in a warning.
-pub fn newest(mut dumps: Vec<Dump>, job: &mut JobBuilder) -> Vec<Dump> {
-    // Files in one folder with names alike go together, unless they cannot.
-    dumps.sort_by_key(|dump| Reverse(dump.span().map(|span| span.1)));
-    let mut folders: BTreeMap<(Option<PathBuf>, String), Vec<Set>> = BTreeMap::new();
+fn without_copies(dumps: Vec<Dump>) -> Vec<Dump> {
+    let mut kept: Vec<Dump> = Vec::new();
+    let mut of_rank = FxHashMap::<u32, Vec<usize>>::default();
     for dump in dumps {
-        let key = (dump.path.parent().map(Path::to_owned), Pattern::of(&dump.path).text);
-        let sets = folders.entry(key).or_default();
-        let place = sets.iter().position(|set| set.accepts(&dump)).unwrap_or_else(|| {
-            sets.push(Set::default());
-            sets.len() - 1
-        });
-        sets[place].add(dump);
-    }
-    let mut sets: Vec<Set> = folders.into_values().flatten().collect();
-    sets.sort_by_key(|set| Reverse((set.latest, set.modified)));
-
-    // The sets that cannot be of the newest run show when an older one ended.
-    let (mut run, mut older) = (Set::default(), Vec::new());
-    let older_end = first_conflict(&sets);
-    for set in sets {
-        let distance = |end: Option<Time>| Some(end?.unix_ns().abs_diff(set.latest?.unix_ns()));
-        let is_new_rank = set.dumps.iter().all(|dump| run.rival(dump).is_none());
-        let nearer_to_older =
-            distance(older_end).zip(distance(run.latest)).is_some_and(|(o, n)| o < n);
-        if set.dumps.iter().all(|dump| run.accepts(dump)) && !(is_new_rank && nearer_to_older) {
-            set.dumps.into_iter().for_each(|dump| run.add(dump));
-        } else {
-            older.extend(set.dumps);
+        if let Some(rivals) = dump.rank.map(|rank| of_rank.entry(rank).or_default()) {
+            if let Some(&at) = rivals.iter().find(|&&at| !is_other_backend(&kept[at], &dump)) {
+                if worth(&dump) > worth(&kept[at]) {
+                    kept[at] = dump;
+                }
+                continue;
+            }
+            rivals.push(kept.len());
         }
+        kept.push(dump);
     }
-    let mut dumps = run.dumps;
-    older.extend(take_leftovers(&mut dumps));
-    if !older.is_empty() {
-        let mut paths: Vec<&Path> = older.iter().map(|dump| dump.path.as_path()).collect();
-        paths.sort();
-        job.warn(format!(
-            "using the newest run; left out dumps of older runs: {}",
-            some_paths(&paths)
-        ));
-    }
-    dumps
-}
-
-/// When the newest set ended that has a rank in common with a newer one, from another process.
-fn first_conflict(sets: &[Set]) -> Option<Time> {
-    let mut seen: FxHashMap<u32, &Dump> = FxHashMap::default();
-    let mut conflicts = |dump| {
-        let dump: &Dump = dump;
-        let Some(rank) = dump.rank else { return false };
-        let newer = *seen.entry(rank).or_insert(dump);
-        !std::ptr::eq(newer, dump) && !same_process(newer, dump) && !is_other_backend(newer, dump)
-    };
-    sets.iter().find(|set| set.dumps.iter().any(&mut conflicts))?.latest
-}
-
-/// Takes out the files that an earlier run left where the newest did not overwrite them: those
-/// that were written, by their own clock and the file system's, before the newest run's entries.
-fn take_leftovers(dumps: &mut Vec<Dump>) -> Vec<Dump> {
-    let newest = dumps.iter().max_by_key(|dump| dump.modified);
-    let Some((Some(modified), Some((begin, end)))) = newest.map(|d| (d.modified, d.span())) else {
-        return Vec::new();
-    };
-    let length = Duration::from_nanos(end.since(begin));
-    let is_leftover = |dump: &mut Dump| {
-        let file_age = dump.modified.and_then(|own| modified.duration_since(own).ok());
-        let entry_age = dump.span().map(|span| Duration::from_nanos(begin.since(span.1)));
-        file_age > Some(length + LEFTOVER_AGE) && entry_age > Some(LEFTOVER_AGE)
-    };
-    dumps.extract_if(.., is_leftover).collect()
+    kept
 }
 
 /// Whether two dumps of one rank may be of one process. They are if they share an entry.
 fn same_process(a: &Dump, b: &Dump) -> bool {
     let (Some(of_a), Some(of_b)) = (a.span(), b.span()) else {
-        let lacks_entries = |dump: &Dump| dump.ops.is_empty();
-        return lacks_entries(a) && lacks_entries(b) || a.fault.is_some() || b.fault.is_some();
+        return a.ops.is_empty() && b.ops.is_empty();
     };
     let (later_start, other) = if of_a.0 >= of_b.0 { (of_a.0, b) } else { (of_b.0, a) };
     other.ops.iter().any(|op| op.begin == Some(later_start))

@@ -15,8 +15,28 @@ pub struct Status {
     pub completed: i64,
 }
 
-/// Gives each group its status, where that is certain. Returns whether no status is left over.
-pub fn attach(tree: &Tree<'_>, statuses: Value, groups: &mut [Group]) -> bool {
+impl Status {
+    /// Whether the last op that was enqueued has completed. A group with sends and receives may
+    /// have any two numbers while it has not.
+    pub fn is_idle(self) -> bool {
+        self.enqueued == self.completed
+    }
+}
+
+/// The statuses that could not be tied to a group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leftover {
+    None,
+    /// None of them has an unfinished op.
+    Idle,
+    /// One has an unfinished op.
+    Busy,
+    /// The dump has no statuses, or not all can be read.
+    Unknown,
+}
+
+/// Gives each group its status, where that is certain.
+pub fn attach(tree: &Tree<'_>, statuses: Value, groups: &mut [Group]) -> Leftover {
     let parse = |&[id, status]: &[Value; 2]| {
         let field = |key: &str| tree.int(tree.get(status, key.as_bytes())?);
         let enqueued = field("last_enqueued_collective")?;
@@ -40,7 +60,12 @@ pub fn attach(tree: &Tree<'_>, statuses: Value, groups: &mut [Group]) -> bool {
     for group in groups.iter_mut() {
         group.status = group.pg_id.and_then(|id| by_id.remove(&id));
     }
-    complete && by_id.is_empty()
+    match complete {
+        false => Leftover::Unknown,
+        true if by_id.is_empty() => Leftover::None,
+        true if by_id.values().all(|status| status.is_idle()) => Leftover::Idle,
+        true => Leftover::Busy,
+    }
 }
 
 /// Ids and numeric names both count groups as they are made, so they have the same order. Between

@@ -10,15 +10,14 @@ use collscope_model::job::{
 use collscope_model::{Job, OpKind, WorkResult};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::pairing::{Failures, alike};
+use super::pairing::Failures;
 use super::{Report, Speaker};
-use crate::import::files::{File, some_paths};
 use crate::import::limits::MAX_MEMBERSHIPS;
 
 /// The name of the default group.
 const WORLD: &str = "0";
 
-type Line<'a> = (&'a Path, &'a Report);
+pub type Line<'a> = (&'a Path, &'a Report);
 
 /// A process, by the best name that its lines give.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,16 +34,9 @@ struct Process<'a> {
     failures: Failures<'a>,
 }
 
-/// The newest run in the logs.
-pub fn job(logs: &[(File, Vec<Report>)]) -> Job {
+/// The job that printed the lines.
+pub fn job(lines: Vec<Line<'_>>) -> Job {
     let mut job = JobBuilder::default();
-    let mut logs: Vec<_> = logs.iter().collect();
-    logs.sort_by_key(|(file, reports)| {
-        (reports.iter().filter_map(|r| r.stamp).max(), file.modified)
-    });
-    let lines = logs.iter().flat_map(|(file, reports)| reports.iter().map(|r| (&*file.path, r)));
-    let lines = newest(lines.collect(), &mut job);
-
     let processes = processes(lines, &mut job);
     let known = |who: &Who| if let Who::Global(rank) = who { Some(*rank) } else { None };
     let mut unused =
@@ -100,52 +92,6 @@ fn world_size(processes: &[Process<'_>]) -> Option<u32> {
         }));
     }
     sizes.first().copied().filter(|first| sizes.iter().all(|size| size == first))
-}
-
-/// The lines from the last restart on. A rank whose op began after its own earlier timeout, or
-/// that fails again in a place that it had passed, has been restarted.
-fn newest<'a>(mut lines: Vec<Line<'a>>, job: &mut JobBuilder) -> Vec<Line<'a>> {
-    let mut timeouts: FxHashMap<u32, Line<'_>> = FxHashMap::default();
-    let mut start = 0;
-    for (index, &(path, report)) in lines.iter().enumerate() {
-        let (Some(rank), Some(ran_ms)) =
-            (report.speaker.global, report.work.as_ref().and_then(|w| w.ran_ms))
-        else {
-            continue;
-        };
-        let (old_path, old) = *timeouts.entry(rank).or_insert((path, report));
-        let old_ran_ms = old.work.as_ref().and_then(|work| work.ran_ms);
-        let repeats = (old.failed, old_ran_ms) == (report.failed, Some(ran_ms))
-            && old
-                .stamp
-                .zip(report.stamp)
-                .is_none_or(|(old, new)| old.abs_diff(new) <= ran_ms / 1000);
-        let began = report.stamp.map(|stamp| stamp.saturating_sub(ran_ms / 1000));
-        // Two groups may be at the same number.
-        let same_op = report.failed == old.failed
-            && old.work.as_deref().zip(report.work.as_deref()).is_some_and(|(a, b)| alike(a, b));
-        let restarted = match began.zip(old.stamp) {
-            Some((began, old_stamp)) => began > old_stamp || path != old_path,
-            None => path != old_path || same_op,
-        };
-        if restarted && !repeats {
-            let is_new = |&&(earlier_path, earlier): &&Line<'_>| {
-                path != old_path && earlier_path == path
-                    || began.is_some()
-                        && earlier.stamp >= began
-                        && earlier.stamp > old.stamp.map(|stamp| stamp + 60)
-            };
-            start = index - lines[start..index].iter().rev().take_while(is_new).count();
-            timeouts = FxHashMap::from_iter([(rank, (path, report))]);
-        }
-    }
-    if start > 0 {
-        let mut paths: Vec<&Path> = lines.drain(..start).map(|(path, _)| path).collect();
-        paths.dedup();
-        let paths = some_paths(&paths);
-        job.warn(format!("using the newest run; left out the timeouts of older runs in {paths}"));
-    }
-    lines
 }
 
 fn local_rank(report: &Report) -> Option<u32> {
@@ -233,17 +179,22 @@ fn fill(
             member.progress.enqueued = member.progress.enqueued.max(Some(enqueued));
             member.progress.completed = member.progress.completed.max(Some(completed));
         }
-        let Some(number) = report.failed.filter(|&number| seen.insert((comm, number))) else {
+        let unnumbered = report.work.as_deref().filter(|_| report.failed.is_none());
+        if report.failed.is_none() && unnumbered.is_none() || !seen.insert((comm, report.failed)) {
             continue;
-        };
-        let work = failures.work(number, tag);
+        }
+        let work = unnumbered.or_else(|| failures.work(report.failed?, tag));
         let error = work.and_then(|work| work.error.clone());
         let result = if error.is_some() { WorkResult::CommError } else { WorkResult::Timeout };
         member.error = member.error.take().or(error);
         let call = Arc::new(work.map_or(Call::new(OpKind::Other), |work| work.call.clone()));
-        let mut op =
-            OpRecord::new(call, index as u32, number.saturating_sub(1), OpState::Ended(result));
-        op.op_count = Some(number);
+        let mut op = OpRecord::new(
+            call,
+            index as u32,
+            report.failed.unwrap_or(0).saturating_sub(1),
+            OpState::Ended(result),
+        );
+        op.op_count = report.failed;
         rank.ops.push(op);
     }
     rank.ops.sort_by_key(|op| (op.member, op.seq));

@@ -1,13 +1,15 @@
 //! The lines that PyTorch's NCCL watchdog prints when an op times out.
 
 mod assemble;
+mod nccl2;
 mod pairing;
+mod runs;
 
 use std::sync::Arc;
 
 use collscope_model::job::{Call, Frame};
 
-pub use assemble::job;
+pub use runs::jobs;
 
 use super::scan::{after, decimal, decimal_after, launcher_label, torch_rank};
 use crate::import::calls::index;
@@ -60,6 +62,7 @@ pub struct Report {
     pub tag: Option<Tag>,
     /// The number of the op that failed, from 1.
     pub failed: Option<u64>,
+    /// The op that failed. nccl2 says neither its number nor what it was.
     pub work: Option<Box<Work>>,
     /// The numbers of the last op enqueued and the last completed.
     pub status: Option<(u64, u64)>,
@@ -75,7 +78,7 @@ pub struct Reader {
 
 /// Whether the line may end in the middle of a message that matters.
 pub fn is_unfinished(line: &str) -> bool {
-    if !line.contains(SOURCE) && !line.contains(WORK) {
+    if !line.contains(SOURCE) && !line.contains(WORK) || line.contains(nccl2::MARK) {
         return false;
     }
     let Some(start) = line.rfind(HEADER).or_else(|| line.find(WORK)) else {
@@ -98,6 +101,10 @@ impl Reader {
     /// Reads a line. Returns false if it holds a message that could not be parsed.
     pub fn line(&mut self, line: &str) -> bool {
         if self.stack.is_some() && self.frame(line) {
+            return true;
+        }
+        if line.contains(nccl2::MARK) {
+            self.reports.extend(nccl2::reports(line));
             return true;
         }
         if ![SOURCE, WORK, "enqueued"].iter().any(|mark| line.contains(mark)) {
@@ -207,7 +214,7 @@ fn speaker(before: &str) -> Speaker {
 
 /// From `[E1206 18:44:12.715 ProcessGroupNCCL.cpp:607]`. Fractions of a second are unreliable.
 fn stamp(before: &str) -> Option<u64> {
-    let (_, header) = before[..before.rfind(HEADER)?].rsplit_once('[')?;
+    let (_, header) = before[..before.rfind(".cpp:")?].rsplit_once('[')?;
     let (date, time) = decimal(header.get(1..)?)?;
     let mut parts = time.split(':').map(|part| u8::try_from(decimal(part)?.0).ok());
     let (month, day) = (u64::try_from(date / 100 % 100).ok()?, u64::try_from(date % 100).ok()?);
