@@ -1,10 +1,19 @@
-//! Names the library, keeps it in memory once it is loaded, and gives it the NCCL plugin's name too.
+//! Names the library, keeps it in memory once it is loaded, and lays out the files that go beside it.
 
-use std::path::PathBuf;
-use std::{env, fs, os};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io, os};
 
 const LIBRARY: &str = "libcollscope.so";
 const NCCL_PLUGIN: &str = "libnccl_profiler_collscope.so";
+
+/// Each source, and its folder beside the library. They find each other by relative paths.
+const BESIDE: [(&str, &str); 5] = [
+    ("include/collscope.h", "include"),
+    ("include/collscope.hpp", "include"),
+    ("install/collscope.pc", "pkgconfig"),
+    ("install/collscope-config.cmake", "cmake/collscope"),
+    ("install/collscope-config-version.cmake", "cmake/collscope"),
+];
 
 fn main() {
     // NCCL closes the plugin with its last communicator and opens it again with the next. The
@@ -16,9 +25,22 @@ fn main() {
     // A copy would be a second profiler in a process that loads both, so it is a link. Cargo runs
     // nothing after the linker, and tells a script only <profile>/build/<package>/out.
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets it"));
-    let link = out.ancestors().nth(3).expect("it is that deep").join(NCCL_PLUGIN);
+    let beside = out.ancestors().nth(3).expect("it is that deep");
+    let link = beside.join(NCCL_PLUGIN);
     let _ = fs::remove_file(&link);
     if let Err(error) = os::unix::fs::symlink(LIBRARY, &link) {
         println!("cargo::warning=cannot link {} to {LIBRARY}: {error}", link.display());
     }
+    for (source, folder) in BESIDE {
+        println!("cargo::rerun-if-changed={source}");
+        if let Err(error) = install(Path::new(source), &beside.join(folder)) {
+            println!("cargo::warning=cannot put {source} beside {LIBRARY}: {error}");
+        }
+    }
+}
+
+fn install(source: &Path, folder: &Path) -> io::Result<()> {
+    let text = fs::read_to_string(source)?.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
+    fs::create_dir_all(folder)?;
+    fs::write(folder.join(source.file_name().expect("it is a file")), text)
 }

@@ -4,3 +4,5 @@
 // Linked for the symbols that they export.
 use collscope_mpi_wrappers as _;
 use collscope_nccl_plugin as _;
+
+mod api;

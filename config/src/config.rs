@@ -130,6 +130,18 @@ impl Config {
         }
     }
 
+    /// As [`set`](Self::set), unless a variable or the file has set the key. A bad one is ignored.
+    #[doc(hidden)]
+    pub fn set_default(&mut self, key: &str, value: &str) {
+        let known = match split_key(key) {
+            (Some(library), name) => format!("library.{library}.{name}"),
+            (None, name) => name,
+        };
+        if matches!(self.origin(&known), Origin::Default | Origin::Code) {
+            let _ = self.set(key, value);
+        }
+    }
+
     /// What was ignored while loading: unknown names and, if lenient, bad values.
     pub fn warnings(&self) -> &[String] {
         &self.warnings

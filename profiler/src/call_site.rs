@@ -33,6 +33,20 @@ impl CallSite {
         Self::named(name_address(address))
     }
 
+    /// Its number, for a caller in another language.
+    #[doc(hidden)]
+    #[inline]
+    pub fn number(self) -> u16 {
+        self.0
+    }
+
+    /// The one that has this number.
+    #[doc(hidden)]
+    #[inline]
+    pub fn from_number(number: u16) -> Self {
+        Self(number)
+    }
+
     fn named((text, line): (String, u32)) -> Self {
         Self(label::intern(&text, line))
     }

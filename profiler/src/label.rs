@@ -76,6 +76,20 @@ impl Label {
         Self(intern(&text[..text.floor_char_boundary(MAX_BYTES)], 0))
     }
 
+    /// Its number, for a caller in another language.
+    #[doc(hidden)]
+    #[inline]
+    pub fn number(self) -> u16 {
+        self.0
+    }
+
+    /// The one that has this number.
+    #[doc(hidden)]
+    #[inline]
+    pub fn from_number(number: u16) -> Self {
+        Self(number)
+    }
+
     /// Its text.
     pub fn as_str(self) -> &'static str {
         NAMES.lock().get(self.0).map_or("", |(text, _)| text)

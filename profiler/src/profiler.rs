@@ -139,6 +139,12 @@ impl Profiler {
         self.shared().inspect(|shared| shared.flush());
     }
 
+    /// As [`flush`](Self::flush), but leaves the files alone.
+    #[doc(hidden)]
+    pub fn flush_reporters(&self) {
+        self.shared().inspect(|shared| shared.flush_reporters());
+    }
+
     /// Writes a dump, and says where.
     ///
     /// # Errors

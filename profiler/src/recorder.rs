@@ -205,7 +205,8 @@ impl Recorder {
     pub fn need_name(&self, up_to: u16) -> u16 {
         let names = NAMES.lock();
         for before in self.names_offered.load(Relaxed)..up_to {
-            let (text, line) = names.get(before + 1).unwrap_or_default();
+            // A caller in C can make a number up.
+            let Some((text, line)) = names.get(before + 1) else { break };
             // Names are numbered by position, so none may follow one that did not fit.
             if self.names_stored.load(Relaxed) == before && self.names.push(text, line) {
                 self.names_stored.store(before + 1, Relaxed);

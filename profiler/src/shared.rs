@@ -152,9 +152,13 @@ impl Shared {
         );
     }
 
-    pub fn flush(&self) {
+    pub fn flush_reporters(&self) {
         settle_gpu();
         self.reporters.flush();
+    }
+
+    pub fn flush(&self) {
+        self.flush_reporters();
         self.files.publish_snapshot();
     }
 

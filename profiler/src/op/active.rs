@@ -4,10 +4,12 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
+use collscope_record::layout::{OpArgs, OpSlot};
+
 use super::ending::End;
 use super::{Flags, Live};
 use crate::clock::Clock;
-use crate::{Phase, Timing, WorkResult};
+use crate::{Label, Phase, Timing, WorkResult};
 
 /// An op in flight. It may move to another thread, and ops may end in any order.
 ///
@@ -118,6 +120,27 @@ impl ActiveOp {
         if let Some(slot) = self.live().and_then(|live| live.slot) {
             slot.set_waiting_on(rank);
         }
+    }
+
+    /// Names an algorithm that is chosen after the begin. Its sample and its record show it; the
+    /// statistics are split only by the algorithm that the begin gave.
+    pub fn set_algo(&mut self, algo: Label) {
+        let Some(live) = self.live() else { return };
+        let Some(slot) = live.slot else { return };
+        live.state().recorder.need_name(algo.0);
+        let args = OpArgs::unpack(slot.held_args());
+        let [_, tag, site] = args.label_numbers();
+        let labels = args.labels & !OpArgs::labels(!0, !0, !0) | OpArgs::labels(algo.0, tag, site);
+        slot.set_args(OpArgs { labels, ..args }.pack());
+    }
+
+    /// The place in its communicator's ring, which no other op has until this one ends.
+    #[doc(hidden)]
+    #[inline]
+    pub fn ring_index(&self) -> Option<usize> {
+        let live = self.0.as_ref()?;
+        let first = live.state().view.slots.as_ptr().addr();
+        Some((std::ptr::from_ref(live.slot?).addr() - first) / size_of::<OpSlot>())
     }
 
     /// Its times cannot be measured, so its sample counts as dropped.

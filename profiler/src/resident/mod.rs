@@ -30,6 +30,25 @@ pub fn profiler() -> &'static Profiler {
     of_this_process().get_or_init(|| Profiler::new(settings()))
 }
 
+/// Starts [`profiler`] with values for the keys that no variable or file sets. Says whether it did:
+/// the process may have its profiler already.
+pub fn start_with_defaults(defaults: &[(String, String)]) -> bool {
+    let mut has_started = false;
+    of_this_process().get_or_init(|| {
+        let mut config = settings();
+        defaults.iter().for_each(|(key, value)| config.set_default(key, value));
+        has_started = true;
+        Profiler::new(config)
+    });
+    has_started
+}
+
+/// As [`Profiler::now_ns`], without the system call that finding the profiler takes.
+pub fn now_ns() -> u64 {
+    let clock = crate::clock::Clock::get();
+    clock.scale.ns(clock.ticks())
+}
+
 /// The profiler for a way in that the program knows nothing of, or `None` if profiling is off.
 ///
 /// Nobody can ask such a program for its record, so `dir` has a default: `collscope-<job id>` in
