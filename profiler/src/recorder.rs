@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use collscope_config::{Launcher, RecordMode};
 use collscope_record::layout::{
-    Anchors, FileKind, HEADER_WORDS, MAGIC, Names, Overlay, SampleRing, Section, VERSION, Wire,
-    optional,
+    Anchors, FileKind, HEADER_WORDS, MAGIC, Marks, Names, Overlay, SampleRing, Section, VERSION,
+    Wire, optional,
 };
 use collscope_record::reader;
 
@@ -23,6 +23,7 @@ use crate::spin::SpinLock;
 use crate::store::call_log::CallLog;
 use crate::store::{Store, disk};
 use crate::threads::ThreadGroup;
+use crate::watchdog::History;
 
 pub(crate) const ANCHOR_PERIOD: std::time::Duration = std::time::Duration::from_secs(10);
 const NAME_WORDS: usize = (256 << 10) / 8;
@@ -38,6 +39,7 @@ pub(crate) struct Recorder {
     pub watchdog: ThreadGroup,
     /// When the watchdog last saw a new op under MPI's rules, in ticks.
     pub mpi_activity: AtomicU64,
+    pub history: parking_lot::Mutex<History>,
     pub launcher: Option<Launcher>,
     pub host: String,
     /// Where snapshots go, when the record itself is not in a file.
@@ -69,8 +71,12 @@ impl Recorder {
                 "max_record_size has room for a sample_capacity of {capacity} only"
             );
         }
-        let first_words =
-            HEADER_WORDS + Anchors::WORDS + NAME_WORDS + SampleRing::words(capacity) + 64;
+        let first_words = HEADER_WORDS
+            + Anchors::WORDS
+            + Marks::WORDS
+            + NAME_WORDS
+            + SampleRing::words(capacity)
+            + 64;
         let pid = std::process::id();
         let nonce = RandomState::new().hash_one((clock.anchor(), pid, &host));
         // By this `collscope run` finds its own processes' records without opening the others.
@@ -106,7 +112,8 @@ impl Recorder {
         let anchors = Anchors::over(section(Section::Anchors, Anchors::WORDS)?);
         let names = Names(section(Section::Names, NAME_WORDS)?);
         let samples = SampleRing::new(section(Section::Samples, SampleRing::words(capacity))?);
-        let (Some(anchors), Some(samples)) = (anchors, samples) else {
+        let marks = Marks::over(section(Section::History, Marks::WORDS)?);
+        let (Some(anchors), Some(samples), Some(marks)) = (anchors, samples, marks) else {
             unreachable!("sized above")
         };
         let mut recorder = Self {
@@ -118,6 +125,7 @@ impl Recorder {
             hooks,
             watchdog: ThreadGroup::default(),
             mpi_activity: AtomicU64::new(0),
+            history: History::new(marks).into(),
             launcher: Launcher::detect(),
             host,
             snapshot_path: usable.clone().filter(|_| !store.is_mapped()),

@@ -3,6 +3,7 @@
 //! Whatever a source cannot know is `None` or `Unknown`; nothing here is a guess.
 
 mod event;
+mod mark;
 mod observation;
 mod op;
 mod rank;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 pub use event::{Event, EventKind};
+pub use mark::Mark;
 pub use observation::{Observation, ObservationKind};
 pub use op::{
     Call, CodeAddress, Frame, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Time, Wait,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{CommId, Event, OpRecord, Row, SiteRow, Time};
+use super::{CommId, Event, Mark, OpRecord, Row, SiteRow, Time};
 use crate::Sample;
 
 /// The kind of file that a record came from.
@@ -22,6 +22,10 @@ pub enum Source {
     NcclLog,
     /// RCCL's structured log, text or binary.
     RcclLog,
+    /// JSON Lines, as `collscope export` writes them.
+    JsonLines,
+    /// A trace of PyTorch's profiler (Kineto).
+    Kineto,
 }
 
 /// What is known of a rank's process.
@@ -174,6 +178,8 @@ pub struct Rank {
     pub ops: Vec<OpRecord>,
     /// Its other calls, in order, where the source logs them.
     pub events: Vec<Event>,
+    /// Its totals at moments spread over the whole run, oldest first. Only our own records have them.
+    pub history: Vec<Mark>,
 }
 
 impl Rank {
@@ -197,6 +203,7 @@ impl Rank {
             members: Vec::new(),
             ops: Vec::new(),
             events: Vec::new(),
+            history: Vec::new(),
         }
     }
 

@@ -4,6 +4,7 @@
 //! does not look dead. Those run on other threads.
 
 mod desync;
+mod history;
 mod incident;
 mod watch;
 
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use collscope_record::layout::Wire;
 use collscope_record::reader::unix_now_ns;
 
+pub(crate) use history::History;
 pub(crate) use watch::Watch;
 
 use crate::recorder::ANCHOR_PERIOD;
@@ -56,6 +58,7 @@ pub(crate) fn patrol(shared: &Arc<Shared>) {
     for state in shared.comms() {
         state.poll_errors();
     }
+    recorder.history.lock().look(&shared.comms());
     let mut incidents = Vec::new();
     shared.watches.lock().retain_mut(|watch| {
         let closed = watch.state.is_closed();

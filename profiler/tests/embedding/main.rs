@@ -9,6 +9,7 @@ mod damage;
 mod disk;
 mod dumps;
 mod formats;
+mod history;
 mod identity;
 mod phases;
 mod reporters;

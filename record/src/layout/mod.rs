@@ -11,6 +11,7 @@
 pub mod calls;
 mod comm;
 mod header;
+mod history;
 mod names;
 mod ring;
 mod rows;
@@ -20,6 +21,7 @@ mod words;
 
 pub use comm::{CommHeader, CommView, OP_WORDS, OpArgs, OpSlot, Position, comm_flags};
 pub use header::{Anchors, FileKind, HEADER_WORDS, Header, MAGIC, TickScale, VERSION};
+pub use history::{MarkWords, Marks};
 pub use names::Names;
 pub use ring::{Cursor, Ending, Polled, Slot, SlotCopy, State, Word};
 pub use rows::{
@@ -48,6 +50,8 @@ pub enum Section {
     Comm = 5,
     /// A row, a call site's totals, a latency block or a page of buckets, reached by its offset.
     Block = 6,
+    /// [`Marks`].
+    History = 12,
 }
 
 impl Section {

@@ -201,6 +201,12 @@ impl<'a, 'j> Filling<'a, 'j> {
             rank.comms_left_out = rank.comms_left_out.saturating_add(left_out);
             rank.all_comms_listed &= !lacks_comms;
         }
+        // The totals are the process's, so they are a rank's only if it has no other.
+        let wanted = self.options.op_budget.is_none() && self.drafts_of(process).count() == 1;
+        for Draft { rank, .. } in self.drafts_of(process).filter(|_| wanted) {
+            file.fetch(image.section(Section::History).unwrap_or_default())?;
+            rank.history = reader.history();
+        }
         if self.options.samples {
             file.fetch(image.section(Section::Samples).unwrap_or_default())?;
             for (serial, sample) in SampleReader::recent(image) {

@@ -11,12 +11,12 @@ use super::ops::{Calls, NameTable, op_state, set_counts, wait_for};
 use super::wall_clock::WallClock;
 use super::{CommFacts, RecordError, sanity};
 use crate::layout::{
-    BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, Names, OP_WORDS, OpArgs, Overlay,
-    RowBlock, SampleRing, SampleWords, Section, SiteBlock, SlotCopy, Wire, bucket_floor,
-    comm_flags, optional, row_index,
+    BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, MarkWords, Marks, Names, OP_WORDS,
+    OpArgs, Overlay, RowBlock, SampleRing, SampleWords, Section, SiteBlock, SlotCopy, Wire,
+    bucket_floor, comm_flags, optional, row_index,
 };
 use collscope_model::job::{
-    History, Latency, Member, Numbering, OpRecord, OpState, Row, SiteRow, Time, Wait,
+    History, Latency, Mark, Member, Numbering, OpRecord, OpState, Row, SiteRow, Time, Wait,
 };
 use collscope_model::{DType, OpKind, Phase, Sample, SizeClass, Timer, WorkResult};
 
@@ -138,6 +138,18 @@ impl<'a> RingReader<'a> {
             }
         }
         sites
+    }
+
+    /// The process's totals over its whole run. The first release wrote none.
+    pub fn history(&self) -> Vec<Mark> {
+        let marks = self.image.section(Section::History).and_then(Marks::over).map(Marks::read);
+        let decode = |mark: MarkWords| {
+            let (time, in_ops_ns) =
+                (self.clock.time(mark.ticks)?, self.clock.scale.ns(mark.in_ops));
+            let (step, ops, estimated) = (mark.step.checked_sub(1), mark.ops, mark.estimated);
+            Some(Mark { time, step, ops, in_ops_ns, estimated })
+        };
+        marks.into_iter().flatten().filter_map(decode).collect()
     }
 
     /// How long before the record's last sign of life some ticks were.

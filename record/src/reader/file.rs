@@ -107,7 +107,7 @@ impl RecordFile {
         Ok(record)
     }
 
-    /// Copies all but the samples, and the rings and tables of the communicators.
+    /// Copies all but the samples, the history, and the rings and tables of the communicators.
     fn copy_outline(&self) -> io::Result<()> {
         let words = self.image().words();
         let mut copied = 0;
@@ -128,7 +128,8 @@ impl RecordFile {
             let Some(body) = words.get(start..end).filter(|_| prefix != 0) else { break };
             if prefix as u16 == Section::Comm as u16 {
                 need(start..end.min(start + CommHeader::WORDS))?;
-            } else if prefix as u16 != Section::Samples as u16 {
+            } else if ![Section::Samples as u16, Section::History as u16].contains(&(prefix as u16))
+            {
                 need(start..start + body.len())?;
             }
             at = end;
