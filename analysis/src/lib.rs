@@ -6,6 +6,7 @@
 
 pub mod diagnosis;
 pub mod matching;
+pub mod slowdown;
 pub mod stats;
 
 /// Sorted, and each once.

@@ -1,0 +1,314 @@
+//! How long a job's steps take, where their time goes, who slows them and since when.
+//!
+//! | Module | Question |
+//! |---|---|
+//! | `clocks`, `arrivals` | When did each op run on one time line, and whom did it need? |
+//! | `timeline` | Which of a rank's time is its own work, waiting, or transfer? |
+//! | `steps`, `period` | Which step is each op in? |
+//! | `stages` | Which ranks do the same job? |
+//! | `table` | How much did each rank work in each step of the whole run? |
+//! | `suspects`, `onset` | Who works longer than the rest, and since when? |
+//! | `replay`, `even`, `culprits`, `losses` | What would it save if they did not? |
+//!
+//! A `rank: usize` is an index into [`Job::ranks`](collscope_model::Job::ranks).
+
+mod arrivals;
+mod clocks;
+mod culprits;
+mod even;
+mod losses;
+pub(crate) mod numbers;
+mod onset;
+mod period;
+mod replay;
+mod stages;
+mod steps;
+mod suspects;
+mod table;
+mod timeline;
+
+use std::ops::Range;
+
+pub use arrivals::Coverage;
+pub use culprits::{Culprit, Kind};
+pub use losses::{Loss, Pattern};
+pub use stages::Place;
+pub use table::Span;
+
+use crate::matching::Matching;
+use arrivals::Arrivals;
+use even::Even;
+use numbers::{share, weighted_quantile};
+use replay::{Outcome, Replay};
+use stages::Roles;
+use steps::{Origin, Steps};
+use suspects::Baselines;
+use table::Table;
+use timeline::{CallKinds, Segment, Timeline};
+
+/// The share of the step time that a culprit, or any other loss, must cost to be named.
+const THRESHOLD: f64 = 0.10;
+/// What a short run must have lost to count.
+const SIGNIFICANT_NS: f64 = 50e6;
+/// A replay of the recorded times that is further than this from them is not believed.
+const FIDELITY: f64 = 0.05;
+
+/// What the times of a job's ops say.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timing {
+    /// Its steps, if it gives them or they can be found.
+    pub steps: Option<StepTimes>,
+    /// The ranks that have timed ops.
+    pub ranks: Vec<RankTime>,
+    /// The time that ranks were blocked in ops, over the time covered.
+    pub communication_share: Option<f64>,
+    /// The part of that which they spent waiting for a late peer.
+    pub wait_share: Option<f64>,
+    /// The shares come from a sample of the ops.
+    pub estimated: bool,
+    /// Ops ran beside the ranks' work, so shares and savings are upper bounds.
+    pub overlapped: bool,
+    /// The step time over what it would be with even ranks and steady transfers: 1 or more.
+    pub slowdown: Option<f64>,
+    /// The ranks that keep the others waiting, the costliest first.
+    pub culprits: Vec<Culprit>,
+    /// What is lost with no culprit.
+    pub losses: Vec<Loss>,
+    /// When the job turned slower.
+    pub onset: Option<Onset>,
+}
+
+/// A job's steps.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StepTimes {
+    /// The job gave them. If not, they are the period of its ops.
+    pub given: bool,
+    /// How many one rank made.
+    pub count: u64,
+    /// The median step time, in nanoseconds.
+    pub p50_ns: f64,
+    /// The time within which 99% of the steps ended.
+    pub p99_ns: f64,
+    /// All but the first step, in order.
+    pub spans: Vec<Span>,
+}
+
+/// One rank's time, in nanoseconds: in a mean step, or in all if the job has no steps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RankTime {
+    /// The global rank.
+    pub rank: u32,
+    /// Its place in a pipeline.
+    pub place: Option<Place>,
+    /// Outside any op.
+    pub work_ns: f64,
+    /// In an op, until the last peer that it needed had come.
+    pub wait_ns: f64,
+    /// In an op, after that.
+    pub transfer_ns: f64,
+}
+
+/// A lasting rise in step time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Onset {
+    /// The first slow step.
+    pub step: u64,
+    /// The mean step time before it and from it on, in nanoseconds.
+    pub step_ns: [f64; 2],
+    /// The part of those that the mean rank spent in ops.
+    pub in_ops_ns: [f64; 2],
+}
+
+/// What the later modules work on.
+struct Study<'a> {
+    matching: &'a Matching<'a>,
+    arrivals: Arrivals<'a>,
+    lines: Vec<Timeline>,
+    kinds: CallKinds,
+    steps: Steps,
+    roles: Roles,
+    table: Table,
+}
+
+impl Timing {
+    /// Examines a job, in time linear in its ops.
+    pub fn of(matching: &Matching) -> Self {
+        let Some(study) = Study::new(matching) else { return Self::default() };
+        let mut timing = Self { steps: study.step_times(), ..Self::default() };
+        if study.arrivals.coverage != Coverage::Untimed {
+            timing.split_time(&study);
+            timing.explain(&study);
+        }
+        timing.onset = study.onset(&timing.culprits);
+        timing
+    }
+
+    fn split_time(&mut self, study: &Study) {
+        let Study { steps, table, .. } = study;
+        let weight = study.arrivals.coverage.weight();
+        let per_step = steps.origin != Origin::Slices && !steps.window.is_empty();
+        let (window, count) =
+            if per_step { (steps.window.clone(), steps.window.len()) } else { (0..u32::MAX, 1) };
+        let mut sums = [0.0; 3];
+        let mut beside_ops = 0.0;
+        for (rank, record) in study.matching.job.ranks().iter().enumerate() {
+            let mut parts = [0.0; 3];
+            let mut open = 0;
+            for segment in study.lines[rank].during(window.clone()) {
+                parts[0] += f64::from(segment.work);
+                parts[1] += weight * f64::from(segment.wait);
+                parts[2] += weight * f64::from(segment.transfer);
+                // Under MPI's rules the record says when the rank really blocked.
+                let blocking = || !record.ops[segment.op as usize].call.nonblocking;
+                beside_ops += if open > 0 && blocking() { f64::from(segment.work) } else { 0.0 };
+                open = (open + i32::from(segment.begins) - i32::from(segment.ends)).max(0);
+            }
+            parts[0] = (parts[0] - (parts[1] + parts[2]) * (1.0 - 1.0 / weight)).max(0.0);
+            (0..3).for_each(|part| sums[part] += parts[part]);
+            let [work_ns, wait_ns, transfer_ns] = parts.map(|ns| ns / count as f64);
+            let (rank, place) = (record.rank, study.roles.places[rank]);
+            if work_ns + wait_ns + transfer_ns > 0.0 {
+                self.ranks.push(RankTime { rank, place, work_ns, wait_ns, transfer_ns });
+            }
+        }
+        let [work, wait, transfer] = sums;
+        self.overlapped = 10.0 * beside_ops > work;
+        self.estimated = weight > 1.0 || table.estimated;
+        self.communication_share = (work + wait + transfer > 0.0).then(|| {
+            let whole_run = study.share_of_whole_run().filter(|_| weight == 1.0);
+            whole_run.unwrap_or(share(wait + transfer, work + wait + transfer))
+        });
+        let matched = study.arrivals.all.iter().any(|arrival| arrival.ranks > 1);
+        self.wait_share = matched.then(|| share(wait, wait + transfer));
+    }
+
+    fn explain(&mut self, study: &Study) {
+        let Study { lines, steps, roles, table, arrivals, .. } = study;
+        if steps.ranks.len() < 2 || table.columns.is_empty() || self.wait_share.is_none() {
+            return;
+        }
+        let window = &steps.window;
+        let replay = (arrivals.coverage == Coverage::Full && !window.is_empty()).then(|| {
+            let replay = Replay::new(lines, &arrivals.all, steps.numbers.len() + 2);
+            let recorded = replay.run(|_, _, one| one.work, |_, _, one| one.transfer);
+            (replay, recorded)
+        });
+        let replay = replay.as_ref().filter(|(_, recorded)| study.is_faithful(recorded));
+        let replay = replay.map(|(replay, recorded)| (replay, recorded));
+        let baselines = Baselines::new(table, roles, arrivals.coverage.weight());
+        self.culprits = culprits::find(study, &baselines, replay);
+        let Some((replay, recorded)) = replay else { return };
+
+        let even = Even::new(lines, &study.kinds, steps, roles);
+        let time = |across_roles: bool, steady: bool| {
+            let work = |rank, at, one: &Segment| even.work(rank, at, one, across_roles);
+            let transfer = |rank, at, one: &Segment| match steady {
+                true => even.transfer(rank, at, one),
+                false => one.transfer,
+            };
+            replay.run(work, transfer).time(window)
+        };
+        // Some roles, such as a coordinator's, cannot take on work without holding up the rest.
+        let across = (roles.members.len() > 1).then(|| (time(true, true), true));
+        let within = (time(false, true), false);
+        let (ideal, across_roles) = across.filter(|across| across.0 < within.0).unwrap_or(within);
+        let real = recorded.time(window);
+        self.slowdown = (ideal > 0.0).then(|| (real / ideal).max(1.0));
+
+        let notable = |lost: f64| lost >= (THRESHOLD * real).max(SIGNIFICANT_NS);
+        if notable(real - ideal) {
+            let even_work = time(across_roles, false);
+            let loss = |lost, pattern| Loss { pattern, share: share(lost, real) };
+            if self.culprits.is_empty() && notable(real - even_work) {
+                self.losses.push(loss(real - even_work, losses::uneven_work(study, &baselines)));
+            }
+            let lost = even_work.min(real) - ideal;
+            let transfers = notable(lost).then(|| losses::slow_transfers(study, &even));
+            self.losses.extend(transfers.flatten().map(|pattern| loss(lost, pattern)));
+        }
+    }
+}
+
+impl<'a> Study<'a> {
+    fn new(matching: &'a Matching<'a>) -> Option<Self> {
+        let (job, arrivals) = (matching.job, Arrivals::new(matching));
+        let (mut lines, kinds) = timeline::build(job, &arrivals);
+        lines.iter().find(|line| !line.segments.is_empty())?;
+        let steps = Steps::find(job, &mut lines, &kinds, arrivals.all.len());
+        let roles = Roles::new(matching, &lines, &kinds, &steps);
+        let table = Table::new(job, &lines, &steps);
+        Some(Self { matching, arrivals, lines, kinds, steps, roles, table })
+    }
+
+    /// The steps of some columns that the timelines hold.
+    fn held_steps(&self, columns: Range<usize>) -> Range<u32> {
+        let mut held = self.table.held[columns].iter().filter(|steps| !steps.is_empty());
+        held.next().map_or(0..0, |first| first.start..self.steps.window.end)
+    }
+
+    fn is_faithful(&self, recorded: &Outcome) -> bool {
+        let Range { start, end } = self.steps.window;
+        let last_to_finish = |step: u32| {
+            let lines = self.lines.iter().map(|line| (line, line.during(0..step)));
+            let lines = lines.filter(|(_, done)| !done.is_empty());
+            let ends = lines
+                .map(|(line, done)| line.start + done.iter().map(Segment::length).sum::<f64>());
+            ends.fold(f64::MIN, f64::max)
+        };
+        let real = last_to_finish(end) - last_to_finish(start);
+        real > 0.0 && (recorded.time(&(start..end)) - real).abs() <= FIDELITY * real
+    }
+
+    /// The share of time in ops, where the histories reach further back than the ops.
+    fn share_of_whole_run(&self) -> Option<f64> {
+        let table = &self.table;
+        if table.held.first().is_some_and(Range::is_empty) {
+            let in_ops = table.mean(0..table.columns.len(), |at| table.columns[at].in_ops_ns);
+            return Some(share(in_ops, table.step_ns(0..table.columns.len())));
+        }
+        let ranks = self.matching.job.ranks().iter().filter(|_| !table.has_steps);
+        let wrapped = ranks.filter_map(|rank| {
+            let (first, last) = (rank.history.first()?, rank.history.last()?);
+            (last.ops > rank.ops.len() as u64)
+                .then(|| (last.in_ops_ns, last.time.since(first.time)))
+        });
+        let (in_ops, all) =
+            wrapped.fold((0.0, 0.0), |sum, one| (sum.0 + one.0 as f64, sum.1 + one.1 as f64));
+        (all > 0.0).then(|| (in_ops / all).min(1.0))
+    }
+
+    fn step_times(&self) -> Option<StepTimes> {
+        let Self { table, steps, .. } = self;
+        let last = table.columns.last().filter(|_| table.has_steps)?;
+        let from_history = table.columns.iter().zip(&table.held).filter(|one| one.1.is_empty());
+        let mut times: Vec<(f64, f64)> =
+            from_history.map(|(column, _)| (column.step_ns, column.steps as f64)).collect();
+        let held = self.held_steps(0..table.columns.len());
+        let count = match steps.numbers.last().filter(|_| !held.is_empty()) {
+            Some(_) if times.is_empty() => steps.numbers.len() as u64,
+            Some(last) => last.saturating_sub(table.first_step) / table.stride + 1,
+            None => last.first + last.steps + 1 - table.first_step,
+        };
+        let segments = self.lines[steps.reference].during(held.clone());
+        let each = segments.chunk_by(|a, b| a.step == b.step);
+        times.extend(each.map(|step| (step.iter().map(Segment::length).sum(), 1.0)));
+        let [p50_ns, p99_ns] = [0.5, 0.99].map(|part| weighted_quantile(times.clone(), part));
+        let given = steps.origin == Origin::Given || held.is_empty();
+        Some(StepTimes { given, count, p50_ns, p99_ns, spans: table.columns.clone() })
+    }
+
+    fn onset(&self, culprits: &[Culprit]) -> Option<Onset> {
+        let table = Some(&self.table).filter(|table| table.has_steps)?;
+        let times: Vec<f64> = table.columns.iter().map(|column| column.step_ns).collect();
+        let of_all = || Some(onset::step_of(table, &times, onset::slower_steps(table, &times)?));
+        let step = culprits.iter().find_map(|culprit| culprit.onset_step).or_else(of_all)?;
+        let split = table.columns.partition_point(|column| column.first < step);
+        let parts = [0..split, split..times.len()];
+        let in_ops = |columns| table.mean(columns, |at| table.columns[at].in_ops_ns);
+        Some(Onset {
+            step,
+            step_ns: parts.clone().map(|part| table.step_ns(part)),
+            in_ops_ns: parts.map(in_ops),
+        })
+    }
+}

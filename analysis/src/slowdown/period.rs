@@ -1,0 +1,152 @@
+//! Finds the steps of a program that does not state them, from the way its calls repeat.
+//!
+//! A step runs from one occurrence of some call to its next, or to its n-th next. The shortest such
+//! period wins, unless the ops that it leaves over belong to a longer step, as the optimizer's do
+//! after many like layers. Ops that are only put in now and then, for a log or a checkpoint, make
+//! single steps longer and shift nothing.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::numbers::median;
+
+const FEWEST_STEPS: usize = 3;
+const MOST_ANCHORS: usize = 32;
+/// How often a call may occur in a step and still mark it.
+const MOST_PER_STEP: usize = 256;
+/// How many steps, or ops, a quick test looks at.
+const SAMPLED: usize = 200;
+
+/// One op of the rank that is examined.
+#[derive(Clone, Copy)]
+pub(super) struct Symbol {
+    /// Equal for calls that are the same.
+    pub call: u64,
+    /// When it began.
+    pub at: f64,
+    /// A collective's communicator.
+    pub comm: Option<u32>,
+}
+
+/// The index of each step's first op, and then that of the op after the last step.
+///
+/// `from_start`: no earlier op is lost. `layered`: the program may be a model of like layers or
+/// micro-batches, so a step must use every communicator that is used again and again.
+pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Option<Vec<usize>> {
+    let mut places: FxHashMap<u64, Vec<usize>> = FxHashMap::default();
+    let mut uses: FxHashMap<u32, (usize, usize, usize)> = FxHashMap::default();
+    for (at, op) in ops.iter().enumerate() {
+        places.entry(op.call).or_default().push(at);
+        if let Some(comm) = op.comm.filter(|_| layered) {
+            let (count, _, last) = uses.entry(comm).or_insert((0, at, at));
+            (*count, *last) = (*count + 1, at);
+        }
+    }
+    uses.retain(|_, (count, first, last)| {
+        *count >= FEWEST_STEPS && 2 * (*last - *first) > ops.len()
+    });
+    let mut anchors: Vec<Vec<usize>> =
+        places.into_values().filter(|places| places.len() >= FEWEST_STEPS).collect();
+    anchors.sort_by_key(|places| (std::cmp::Reverse(places.len()), places[0]));
+    anchors.dedup_by_key(|places| places.len());
+    // Both ends: the calls that occur once in a step may be the rarest, or the most frequent.
+    let middle = MOST_ANCHORS / 2..anchors.len().saturating_sub(MOST_ANCHORS / 2);
+    if !middle.is_empty() {
+        anchors.drain(middle);
+    }
+
+    let found = anchors.iter().filter_map(|places| {
+        let per_step = 1..=(places.len() / FEWEST_STEPS).min(MOST_PER_STEP);
+        let mut candidates = per_step.filter_map(|per_step| Candidate::new(places, per_step));
+        candidates.find(|one| one.repeats(ops) && one.is_whole(ops, &uses))
+    });
+    Some(found.min_by_key(|one| (one.period, one.marks.len()))?.boundaries(ops, from_start))
+}
+
+struct Candidate {
+    /// Where the call that marks each step is.
+    marks: Vec<usize>,
+    /// The ops in a usual step.
+    period: usize,
+    /// The mark of a usual step.
+    usual: usize,
+}
+
+impl Candidate {
+    fn new(places: &[usize], per_step: usize) -> Option<Self> {
+        // From the middle, where the program has settled.
+        let skipped = places.len().saturating_sub(SAMPLED + per_step) / 2;
+        let spans = places[skipped..].windows(per_step + 1).take(SAMPLED);
+        let lengths: Vec<usize> = spans.map(|span| span[per_step] - span[0]).collect();
+        let period = median(lengths.iter().map(|&length| length as f64)) as usize;
+        let is_usual = |length: &&usize| **length == period;
+        if 3 * lengths.iter().filter(is_usual).count() < 2 * lengths.len() {
+            return None;
+        }
+        let marks: Vec<usize> = places.iter().copied().step_by(per_step).collect();
+        let usual = marks.windows(2).rfind(|pair| pair[1] - pair[0] == period)?[0];
+        Some(Self { marks, period, usual })
+    }
+
+    fn is_usual(&self, pair: &[usize]) -> bool {
+        pair[1] - pair[0] == self.period
+    }
+
+    /// Whether the usual steps are alike, and are most of what the rank did.
+    fn repeats(&self, ops: &[Symbol]) -> bool {
+        let starts: Vec<usize> =
+            self.marks.windows(2).filter(|pair| self.is_usual(pair)).map(|pair| pair[0]).collect();
+        let covered = starts.len() * self.period;
+        let compared = (0..covered).step_by(covered.div_ceil(20 * SAMPLED) | 1).map(|nth| {
+            let (start, offset) = (starts[nth / self.period], nth % self.period);
+            ops[start + offset].call == ops[self.usual + offset].call
+        });
+        let (all, alike) = compared.fold((0, 0), |(all, n), same| (all + 1, n + usize::from(same)));
+        let span = self.marks[self.marks.len() - 1] - self.marks[0];
+        10 * alike >= 9 * all && 5 * covered >= 3 * span && 2 * (span + self.period) >= ops.len()
+    }
+
+    /// Whether what interrupts these steps is no part of a longer one.
+    fn is_whole<T>(&self, ops: &[Symbol], comms: &FxHashMap<u32, T>) -> bool {
+        let used = ops[self.usual..][..self.period].iter().filter_map(|op| op.comm);
+        if used.filter(|comm| comms.contains_key(comm)).collect::<FxHashSet<_>>().len()
+            < comms.len()
+        {
+            return false;
+        }
+        let steps = || self.marks.windows(2).enumerate();
+        let time = |usual: bool| {
+            let chosen = || steps().filter(move |(_, pair)| self.is_usual(pair) == usual);
+            let times = chosen().map(|(_, pair)| ops[pair[1]].at - ops[pair[0]].at);
+            median(times) * chosen().count() as f64
+        };
+        let odd: Vec<usize> =
+            steps().filter(|(_, pair)| !self.is_usual(pair)).map(|(nth, _)| nth).collect();
+        if odd.len() < FEWEST_STEPS {
+            return true;
+        }
+        // People log every 10, 25 or 100 steps. Other intervals come from the program's structure.
+        let intervals = odd.windows(2).map(|pair| pair[1] - pair[0]);
+        let interval = median(intervals.clone().map(|steps| steps as f64)) as usize;
+        let regular = 4 * intervals.filter(|&steps| steps == interval).count() >= 3 * odd.len() - 3;
+        (!regular || interval.is_multiple_of(5)) && 3.0 * time(false) <= time(true)
+    }
+
+    fn boundaries(&self, ops: &[Symbol], from_start: bool) -> Vec<usize> {
+        let before_mark = |back: usize| &ops[self.usual + self.period - back];
+        let lead = if from_start {
+            let first = self.marks[0];
+            let backs = 1..self.period.min(first + 1);
+            backs.take_while(|&back| ops[first - back].call == before_mark(back).call).count()
+        } else {
+            // A pipeline's step ends with its collectives.
+            let ends_step = |&back: &usize| {
+                before_mark(back + 1).comm.is_some() && before_mark(back).comm.is_none()
+            };
+            (0..self.period).find(ends_step).unwrap_or(0)
+        };
+        let mut starts: Vec<usize> =
+            self.marks.iter().filter_map(|m| m.checked_sub(lead)).collect();
+        starts.extend(starts.last().map(|last| last + self.period).filter(|&end| end <= ops.len()));
+        starts
+    }
+}

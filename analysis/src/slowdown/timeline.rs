@@ -1,0 +1,258 @@
+//! Each rank's time, cut into its own work, waiting for peers, and transfer.
+//!
+//! A rank waits from when it blocks in an op until the last peer that it needs has entered; the
+//! rest of the op is transfer. Time outside ops is work, and so is the time up to the start of an
+//! op while earlier ones are open, since those evidently did not hold the rank up.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use collscope_model::job::{Call, OpRecord, Rank};
+use collscope_model::{Job, SizeClass};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::arrivals::{Arrivals, Interval, NONE};
+use crate::stats::op_bytes;
+
+/// The share of an op by which it may overlap the next and still count as over before it.
+const JITTER: f64 = 0.25;
+
+/// A stretch of one rank's time: it works, enters an op, waits, and transfers. A blocking op is one
+/// segment. Ops that overlap take several, each with only some of the parts. Times are nanoseconds.
+#[derive(Clone, Copy)]
+pub(super) struct Segment {
+    pub work: f32,
+    pub wait: f32,
+    pub transfer: f32,
+    /// The [`Arrival`](super::arrivals::Arrival) that it enters after the work.
+    pub enters: u32,
+    /// The one that it then waits for.
+    pub needs: u32,
+    /// Its op, as an index into the rank's.
+    pub op: u32,
+    /// Its op's index in [`CallKinds::list`].
+    pub kind: u32,
+    /// Its index in [`Steps`](super::steps::Steps).
+    pub step: u32,
+    /// Its op begins in it.
+    pub begins: bool,
+    /// Its op ends in it.
+    pub ends: bool,
+}
+
+impl Segment {
+    pub fn length(&self) -> f64 {
+        f64::from(self.work) + f64::from(self.wait) + f64::from(self.transfer)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Timeline {
+    /// When the first segment begins, on the common time line.
+    pub start: f64,
+    pub segments: Vec<Segment>,
+}
+
+impl Timeline {
+    /// Its segments in these steps, as indices.
+    pub fn range(&self, steps: std::ops::Range<u32>) -> std::ops::Range<usize> {
+        let first_of = |step| self.segments.partition_point(|segment| segment.step < step);
+        first_of(steps.start)..first_of(steps.end.max(steps.start))
+    }
+
+    /// Its segments in these steps.
+    pub fn during(&self, steps: std::ops::Range<u32>) -> &[Segment] {
+        &self.segments[self.range(steps)]
+    }
+}
+
+/// What calls on different ranks have in common when they play the same part in the program.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct CallKind {
+    /// A hash of the op, its call site and tag, and its communicator's library and size.
+    pub site: u64,
+    pub size: Option<SizeClass>,
+    /// A tag or a call site tells it from other calls of the same op.
+    pub named: bool,
+}
+
+#[derive(Default)]
+pub(super) struct CallKinds {
+    pub list: Vec<CallKind>,
+    indices: FxHashMap<CallKind, u32>,
+    known: FxHashMap<(*const Call, u32), u32>,
+}
+
+impl CallKinds {
+    fn index(&mut self, job: &Job, rank: &Rank, op: &OpRecord) -> u32 {
+        *self.known.entry((Arc::as_ptr(&op.call), op.member)).or_insert_with(|| {
+            let (call, comm) = (&*op.call, job.comm(rank.member_of(op).comm));
+            let parts = (call.kind, &call.name, &call.tag, &call.stack, &comm.library, comm.size);
+            let kind = CallKind {
+                site: FxBuildHasher.hash_one(parts),
+                size: op_bytes(comm, op).map(SizeClass::of),
+                named: call.tag.is_some() || call.stack.is_some(),
+            };
+            *self.indices.entry(kind).or_insert_with(|| {
+                self.list.push(kind);
+                self.list.len() as u32 - 1
+            })
+        })
+    }
+}
+
+/// The timelines of all ranks.
+pub(super) fn build(job: &Job, arrivals: &Arrivals) -> (Vec<Timeline>, CallKinds) {
+    let (mut kinds, mut intervals) = (CallKinds::default(), Vec::new());
+    let timeline = |(rank, record): (usize, &Rank)| {
+        arrivals.intervals(rank, &mut intervals);
+        if !intervals.is_sorted_by(|a, b| a.posted <= b.posted) {
+            intervals.sort_by(|a, b| a.posted.total_cmp(&b.posted));
+        }
+        kinds.known.clear();
+        let start = intervals.first().map_or(0.0, |first| first.posted);
+        let mut sweep = Sweep { now: start, ..Sweep::default() };
+        sweep.segments.reserve(intervals.len());
+        for (at, mut interval) in intervals.iter().copied().enumerate() {
+            let next = intervals.get(at + 1).map_or(interval.posted, |next| next.posted);
+            if interval.ended.is_nan() {
+                interval.ended = likely_end(arrivals, &interval, next);
+            }
+            interval.ended = without_jitter(&interval, &intervals[at + 1..]);
+            let needs = arrivals.needed_by(record, &interval);
+            let kind = kinds.index(job, record, &record.ops[interval.op as usize]);
+            let ready = arrivals.all.get(needs as usize).map_or(f64::MIN, |arrival| arrival.at);
+            sweep.add(&interval, kind, needs, ready, next);
+        }
+        sweep.close_until(f64::MAX);
+        Timeline { start, segments: sweep.segments }
+    };
+    let timelines = job.ranks().iter().enumerate().map(timeline).collect();
+    (timelines, kinds)
+}
+
+/// An op's end, moved back to the start of a later op that it barely overlaps. The timers of two
+/// streams can differ by that much, and the rank did wait for the first op.
+fn without_jitter(interval: &Interval, later: &[Interval]) -> f64 {
+    let Interval { blocked, ended, .. } = *interval;
+    if later.first().is_none_or(|next| next.posted >= ended) {
+        return ended;
+    }
+    let nearly_over = ended - JITTER * (ended - blocked);
+    let next = later.get(later.partition_point(|next| next.posted < nearly_over));
+    next.map_or(ended, |next| next.posted.min(ended))
+}
+
+/// The end of an op whose source gives none, such as a transfer in a gloo dump: when its peers had
+/// come, unless the rank had gone on by then. Without a peer, none of the time can be called work.
+fn likely_end(arrivals: &Arrivals, interval: &Interval, next: f64) -> f64 {
+    match arrivals.all.get(interval.enters as usize & !1).filter(|arrival| arrival.ranks > 1) {
+        Some(arrival) if arrival.at <= next => arrival.at.max(interval.blocked),
+        Some(_) => interval.blocked,
+        None => next.max(interval.blocked),
+    }
+}
+
+/// Something that will happen to an open op.
+#[derive(Clone, Copy, PartialEq)]
+struct Due {
+    at: f64,
+    blocked: f64,
+    op: u32,
+    kind: u32,
+    needs: u32,
+}
+
+impl Eq for Due {}
+
+impl Ord for Due {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.at.total_cmp(&other.at).then(self.op.cmp(&other.op))
+    }
+}
+
+impl PartialOrd for Due {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// Goes through one rank's time.
+#[derive(Default)]
+struct Sweep {
+    now: f64,
+    segments: Vec<Segment>,
+    /// When the open ops have what they need, and when they end.
+    ready: BinaryHeap<Reverse<Due>>,
+    ends: BinaryHeap<Reverse<Due>>,
+}
+
+impl Sweep {
+    fn advance(&mut self, to: f64) -> f32 {
+        let passed = (to - self.now).max(0.0);
+        self.now += passed;
+        passed as f32
+    }
+
+    fn push(&mut self, op: u32, kind: u32, work: f32) -> &mut Segment {
+        let (wait, transfer, enters, needs, step) = (0.0, 0.0, NONE, NONE, 0);
+        let (begins, ends) = (false, false);
+        let segment = Segment { work, wait, transfer, enters, needs, op, kind, step, begins, ends };
+        self.segments.push(segment);
+        self.segments.last_mut().expect("just pushed")
+    }
+
+    /// `next` is when the op after it is posted.
+    fn add(&mut self, interval: &Interval, kind: u32, needs: u32, ready: f64, next: f64) {
+        let Interval { op, enters, posted, blocked, ended } = *interval;
+        self.close_until(posted);
+        let work = self.advance(posted);
+        let segment = self.push(op, kind, work);
+        (segment.enters, segment.begins) = (enters, true);
+        let end = Due { at: ended, blocked, op, kind, needs };
+        let ready = (needs != NONE).then(|| Due { at: ready.max(blocked).min(ended), ..end });
+        if self.ends.is_empty() && ended <= next {
+            ready.inspect(|ready| self.wait(ready));
+            self.end(&end);
+        } else {
+            self.ready.extend(ready.map(Reverse));
+            self.ends.push(Reverse(end));
+        }
+    }
+
+    fn close_until(&mut self, until: f64) {
+        while let Some(&Reverse(end)) = self.ends.peek().filter(|end| end.0.at <= until) {
+            // Ops of one batch end together, after the last of their peers has come.
+            while let Some(&Reverse(ready)) = self.ready.peek().filter(|due| due.0.at <= end.at) {
+                self.wait(&ready);
+                self.ready.pop();
+            }
+            self.end(&end);
+            self.ends.pop();
+        }
+    }
+
+    /// The last segment if what is due can be added to it, else a new one.
+    fn segment_for(&mut self, due: &Due, work: f32) -> &mut Segment {
+        match self.segments.last() {
+            Some(last) if last.op == due.op && work == 0.0 => {
+                self.segments.last_mut().expect("just seen")
+            }
+            _ => self.push(due.op, due.kind, work),
+        }
+    }
+
+    fn wait(&mut self, due: &Due) {
+        let (work, wait) = (self.advance(due.blocked), self.advance(due.at));
+        let segment = self.segment_for(due, work);
+        (segment.needs, segment.wait) = (due.needs, wait);
+    }
+
+    fn end(&mut self, due: &Due) {
+        let (work, transfer) = (self.advance(due.blocked), self.advance(due.at));
+        let segment = self.segment_for(due, work);
+        (segment.transfer, segment.ends) = (transfer, true);
+    }
+}
