@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use collscope_analysis::stats::state_name;
 use collscope_model::Job;
-use collscope_model::job::{Event, EventKind, OpRecord, Rank, Time};
+use collscope_model::job::{Event, EventKind, MessageTag, Numbering, OpRecord, Rank, Time, Wait};
 use serde::Serialize;
 
 use super::{call_site, op_bytes};
@@ -43,12 +43,14 @@ macro_rules! line {
 }
 
 line! {
+    host: &'a str,
     name: &'a str,
     library: &'a str,
     comm: &'a str,
     comm_name: &'a str,
     comm_rank: u32,
     comm_size: u32,
+    mpi_rules: bool,
     seq: u64,
     op_count: u64,
     count: u64,
@@ -60,9 +62,15 @@ line! {
     reduction: &'static str,
     root: u32,
     peer: u32,
+    message_tag: u32,
+    nonblocking: bool,
+    uneven: bool,
+    unmatched: bool,
+    persistent: u32,
     algo: &'a str,
     tag: &'a str,
     call_site: String,
+    function: &'a str,
     group: u32,
     step: u32,
     stream: String,
@@ -75,19 +83,23 @@ line! {
     error_code: i32,
     phase: &'static str,
     waiting_on: u32,
+    wait: &'static str,
     begin_ns: u64,
     started_ns: u64,
     end_ns: u64,
+    end_observed: bool,
     duration_ns: u64,
 }
 
 /// A line for a call on one of the rank's communicators.
-fn on<'a>(job: &'a Job, rank: &Rank, member: u32, op: &'a str) -> Line<'a> {
+fn on<'a>(job: &'a Job, rank: &'a Rank, member: u32, op: &'a str) -> Line<'a> {
     let member = rank.members.get(member as usize);
     let comm = member.map(|member| job.comm(member.comm));
     Line {
         rank: rank.rank,
         op,
+        host: rank.host.as_deref(),
+        mpi_rules: comm.and_then(|comm| flag(comm.mpi_rules)),
         library: comm.map(|comm| &*comm.library),
         comm: comm.map(|comm| &*comm.id),
         comm_name: comm.and_then(|comm| comm.name.as_deref()),
@@ -97,7 +109,7 @@ fn on<'a>(job: &'a Job, rank: &Rank, member: u32, op: &'a str) -> Line<'a> {
     }
 }
 
-fn op_line<'a>(job: &'a Job, rank: &Rank, op: &'a OpRecord) -> Line<'a> {
+fn op_line<'a>(job: &'a Job, rank: &'a Rank, op: &'a OpRecord) -> Line<'a> {
     let call = &*op.call;
     let unfinished = !op.state.is_complete();
     Line {
@@ -113,9 +125,21 @@ fn op_line<'a>(job: &'a Job, rank: &Rank, op: &'a OpRecord) -> Line<'a> {
         reduction: call.reduction.map(|reduction| reduction.name()),
         root: call.peer.filter(|_| call.kind.has_root()),
         peer: call.peer.filter(|_| call.kind.is_p2p()),
+        message_tag: match call.message_tag {
+            Some(MessageTag::Is(tag)) => Some(tag),
+            _ => None,
+        },
+        nonblocking: flag(call.nonblocking),
+        uneven: flag(call.uneven),
+        unmatched: flag(call.numbering == Numbering::Unmatched),
+        persistent: match call.numbering {
+            Numbering::Persistent(set_up) => Some(set_up),
+            _ => None,
+        },
         algo: call.algo.as_deref(),
         tag: call.tag.as_deref(),
         call_site: call_site(op),
+        function: call.stack.as_deref().and_then(|stack| stack.first()?.function.as_deref()),
         group: (op.group != 0).then_some(op.group),
         step: op.step,
         stream: call.stream.map(hex),
@@ -124,6 +148,13 @@ fn op_line<'a>(job: &'a Job, rank: &Rank, op: &'a OpRecord) -> Line<'a> {
         error_code: (op.error_code != 0).then_some(op.error_code),
         phase: op.phase.filter(|_| unfinished).map(|phase| phase.name()),
         waiting_on: op.waiting_on.filter(|_| unfinished),
+        wait: match op.wait {
+            Wait::Unstated => None,
+            Wait::Posted => Some("posted"),
+            Wait::Blocked => Some("blocked"),
+            Wait::AnyOf => Some("any_of"),
+        },
+        end_observed: flag(op.end_observed),
         begin_ns: op.begin.map(Time::unix_ns),
         started_ns: op.started.map(Time::unix_ns),
         end_ns: op.end.map(Time::unix_ns),
@@ -132,7 +163,7 @@ fn op_line<'a>(job: &'a Job, rank: &Rank, op: &'a OpRecord) -> Line<'a> {
     }
 }
 
-fn event_line<'a>(job: &'a Job, rank: &Rank, event: &'a Event) -> Line<'a> {
+fn event_line<'a>(job: &'a Job, rank: &'a Rank, event: &'a Event) -> Line<'a> {
     let plain = |op| Line { rank: rank.rank, op, ..Line::default() };
     let on = |member, op| on(job, rank, member, op);
     let line = match event.kind {
@@ -155,6 +186,11 @@ fn event_line<'a>(job: &'a Job, rank: &Rank, event: &'a Event) -> Line<'a> {
         EventKind::Other { ref name } => Line { name: Some(name), ..plain("other_call") },
     };
     Line { thread: event.thread, begin_ns: event.time.map(Time::unix_ns), ..line }
+}
+
+/// A flag is left out unless it is set.
+fn flag(set: bool) -> Option<bool> {
+    set.then_some(true)
 }
 
 /// Handles are text, since a reader that holds numbers as doubles would change them.

@@ -4,6 +4,8 @@ mod calls;
 mod combine;
 mod files;
 mod importer;
+mod jsonl;
+mod kineto;
 mod limits;
 mod lines;
 mod log;
@@ -111,6 +113,8 @@ pub fn load_with_runs(
     let formats = [
         read::format(&records),
         read::format(torch::Dumps::default()),
+        read::format(kineto::Traces),
+        read::format(jsonl::JsonLines),
         read::format(rccl::RcclLogs),
         read::format(log::Logs),
     ];

@@ -2,6 +2,8 @@
 
 mod cases;
 mod damage;
+mod jsonl;
+mod kineto;
 mod layouts;
 mod limits;
 mod nccl;

@@ -37,6 +37,8 @@ pub fn describe(job: &Job) -> String {
         Some(Source::TorchWatchdog) => "the watchdog lines",
         Some(Source::NcclLog) => "NCCL's lines",
         Some(Source::RcclLog) => "RCCL's logs",
+        Some(Source::JsonLines) => "the JSON Lines",
+        Some(Source::Kineto) => "the profiler's traces",
         _ => "collscope's records",
     };
     format!("{kind} ({})", some_paths(&paths(job)))

@@ -37,6 +37,7 @@ impl Importer for Dumps {
     fn detect(&self, head: &[u8]) -> bool {
         let quote = match head.trim_ascii_start() {
             _ if is_pickle(head) => "",
+            _ if super::kineto::is_trace(head) => return false,
             [b'{' | b'[', ..] => "\"",
             _ => return false,
         };
