@@ -7,6 +7,7 @@
 pub mod diagnosis;
 pub mod matching;
 pub mod slowdown;
+pub mod stacks;
 pub mod stats;
 
 /// Sorted, and each once.

@@ -40,6 +40,8 @@ pub struct Config {
     pub dump_pipe: Option<PathBuf>,
     /// How many dumps a process keeps.
     pub max_dumps: usize,
+    /// Whether a dump on trouble or on request saves the stacks of the process's threads.
+    pub stacks: bool,
     /// How the record gets into its file.
     pub record_mode: RecordMode,
     /// The time between snapshots, when the record is not mapped.
@@ -100,6 +102,7 @@ impl Default for Config {
             dump_file: None,
             dump_pipe: None,
             max_dumps: 8,
+            stacks: true,
             record_mode: RecordMode::default(),
             snapshot_interval: Duration::from_secs(10),
             max_record_size: 256 << 20,

@@ -63,6 +63,7 @@ pub(crate) const SETTINGS: &[Setting<Config>] = settings! {
     dump_file: dump_template => optional,
     dump_pipe: any_path => path,
     max_dumps: few => count,
+    stacks: parse::boolean => flag,
     record_mode: choice::record_mode => text,
     snapshot_interval: parse::positive_duration => duration,
     max_record_size: record_size => size,

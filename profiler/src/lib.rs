@@ -22,6 +22,7 @@ mod say;
 mod shared;
 mod snapshot;
 mod spin;
+mod stacks;
 mod store;
 mod threads;
 mod watchdog;

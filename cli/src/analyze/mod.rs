@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
+use collscope_analysis::stacks::{self, StackGroups};
 use collscope_formats::import::Run;
 use collscope_model::Job;
 use serde::Serialize;
@@ -53,6 +54,7 @@ pub struct Args {
 struct Answer<'a> {
     #[serde(flatten)]
     diagnosis: &'a Diagnosis,
+    stacks: StackGroups,
     warnings: &'a [String],
     records: usize,
     ranks: Vec<Process<'a>>,
@@ -81,6 +83,7 @@ pub fn run(args: Args) -> Result<Exit> {
         output::print_json(&answer(&job, &diagnosis, &runs))?;
     } else {
         print_verdict(&diagnosis)?;
+        output::print(&stacks::group(&job, &diagnosis.culprits).to_string())?;
         output::print(&runs::other_failures(&runs))?;
     }
     // The process ends here, and freeing millions of ops one by one would only delay that.
@@ -112,6 +115,7 @@ fn answer<'a>(job: &'a Job, diagnosis: &'a Diagnosis, runs: &'a [Run]) -> Answer
     });
     Answer {
         diagnosis,
+        stacks: stacks::group(job, &diagnosis.culprits),
         warnings: job.warnings(),
         records: job.records(),
         ranks: ranks.collect(),

@@ -104,13 +104,14 @@ fn fault(job: &Job, ending: &Ending) -> Option<Diagnosis> {
 pub fn verdict(folder: &Folder, job: &Job, diagnosis: &Diagnosis) -> String {
     let size = job.world_size().max(job.comms().iter().filter_map(|comm| comm.size).max());
     let found = job.ranks().len();
+    let stacks = collscope_analysis::stacks::group(job, &diagnosis.culprits);
     match size.filter(|&size| size as usize > found && found > 0) {
         Some(size) => format!(
-            "{diagnosis}note: only {found} of {size} ranks have a record in {}. If the hosts do not \
+            "{diagnosis}{stacks}note: only {found} of {size} ranks have a record in {}. If the hosts do not \
              share that folder, run `collscope analyze` on the whole job's output instead.\n",
             folder.argument()
         ),
-        None => diagnosis.to_string(),
+        None => format!("{diagnosis}{stacks}"),
     }
 }
 

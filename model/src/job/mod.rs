@@ -8,6 +8,7 @@ mod observation;
 mod op;
 mod rank;
 mod row;
+mod stack;
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ pub use op::{
 };
 pub use rank::{Damage, History, Liveness, Member, Progress, Rank, Source};
 pub use row::{Latency, Row, SiteRow};
+pub use stack::{Stack, StackFrame, Stacks, ThreadRole};
 
 /// The most ranks that a job or a communicator may have. Readers refuse larger numbers.
 pub const MAX_RANKS: u32 = 1 << 20;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{CommId, Event, Mark, OpRecord, Row, SiteRow, Time};
+use super::{CommId, Event, Mark, OpRecord, Row, SiteRow, Stacks, Time};
 use crate::Sample;
 
 /// The kind of file that a record came from.
@@ -180,6 +180,8 @@ pub struct Rank {
     pub events: Vec<Event>,
     /// Its totals at moments spread over the whole run, oldest first. Only our own records have them.
     pub history: Vec<Mark>,
+    /// Where its threads were when it last saved their stacks.
+    pub stacks: Option<Stacks>,
 }
 
 impl Rank {
@@ -204,6 +206,7 @@ impl Rank {
             ops: Vec::new(),
             events: Vec::new(),
             history: Vec::new(),
+            stacks: None,
         }
     }
 

@@ -13,6 +13,7 @@ use collscope_record::reader::{unix_now_ns, write_copy};
 use super::Files;
 use crate::Config;
 use crate::say::info;
+use crate::stacks::Reason;
 use crate::store::disk;
 
 const DEFAULT_NAME: &str = "rank{rank}-{host}-{pid}-{time}.dump";
@@ -79,10 +80,12 @@ impl Files {
     }
 
     pub fn dump_or_complain(&self, rank: Option<u32>) {
-        self.try_dump(rank);
+        self.try_dump(rank, Reason::Request);
     }
 
-    pub(super) fn try_dump(&self, rank: Option<u32>) -> bool {
+    pub(super) fn try_dump(&self, rank: Option<u32>, reason: Reason) -> bool {
+        self.had_trouble.fetch_or(matches!(reason, Reason::Trouble), Relaxed);
+        self.stacks.take(reason);
         self.dump(rank).map_err(|error| self.warn_once.warn(format_args!("{error}"))).is_ok()
     }
 

@@ -9,7 +9,7 @@ use std::fmt::Arguments;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -20,6 +20,7 @@ use crate::Config;
 use crate::recorder::{ANCHOR_PERIOD, Recorder};
 use crate::say::{error, warning};
 use crate::shared::Shared;
+use crate::stacks::{Crash, Reason, StackTaker};
 use crate::threads::catch;
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -46,6 +47,10 @@ pub(crate) struct Files {
     pipes: Mutex<pipe::Pipes>,
     requests: Mutex<requests::Requests>,
     snapshots: snapshots::Snapshots,
+    stacks: StackTaker,
+    pub crash: Crash,
+    /// An op has failed or is overdue, here or on another rank.
+    pub had_trouble: AtomicBool,
     /// The rank that names the process's dumps, once a communicator has given one.
     rank: Mutex<Option<u32>>,
 }
@@ -63,6 +68,9 @@ impl Files {
             pipes: Mutex::new(pipe::Pipes::new(config)),
             requests: Mutex::new(requests::Requests::new(dir.as_deref(), &recorder)),
             snapshots: snapshots::Snapshots::new(config),
+            stacks: StackTaker::new(recorder.clone(), config.stacks),
+            crash: Crash::default(),
+            had_trouble: AtomicBool::new(false),
             rank: Mutex::default(),
             recorder,
             dir,
@@ -112,6 +120,15 @@ impl Files {
         self.publish_snapshot();
     }
 
+    fn answer_crash(&self) {
+        let crash = self.crash.at.get().filter(|_| !self.crash.saved.load(Relaxed));
+        if let Some(&(thread, registers)) = crash {
+            self.stacks.take(Reason::Crash(thread, registers));
+            self.publish_snapshot();
+            self.crash.saved.store(true, Release);
+        }
+    }
+
     fn check_call_log(&self) {
         if let Some(error) = self.recorder.call_log.as_ref().and_then(|log| log.take_error()) {
             self.warn_once
@@ -125,6 +142,7 @@ pub(crate) fn tend(shared: &Shared) {
     let (mut polled, mut anchored) = (Instant::now(), Instant::now());
     while !shared.is_closing() {
         let round = catch(|| {
+            files.answer_crash();
             files.make_room(0);
             files.recorder.call_log.iter().for_each(|log| log.prepare());
             files.check_call_log();

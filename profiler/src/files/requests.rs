@@ -9,6 +9,7 @@ use collscope_record::layout::Wire;
 use super::Files;
 use crate::recorder::Recorder;
 use crate::shared::Shared;
+use crate::stacks::Reason;
 
 /// Failures this soon after a request for dumps are part of the same trouble.
 const SAME_TROUBLE: Duration = Duration::from_secs(60);
@@ -45,7 +46,8 @@ impl Files {
             if control.dump_for_trouble {
                 requests.trouble = Some((control.dump, Instant::now()));
             }
-            if self.try_dump(None) {
+            let reason = if control.dump_for_trouble { Reason::Trouble } else { Reason::Request };
+            if self.try_dump(None, reason) {
                 header.dump_done.set(control.dump);
             }
         }
@@ -77,7 +79,7 @@ impl Files {
             requests.trouble = Some((request, Instant::now()));
             Some(request)
         });
-        if self.try_dump(Some(rank)) {
+        if self.try_dump(Some(rank), Reason::Trouble) {
             self.recorder.store.header().dump_done.set(requests.known.dump);
         }
         request

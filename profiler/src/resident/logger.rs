@@ -35,10 +35,14 @@ struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.level() <= Level::Info
+        // What the crates that we depend on log is for their own developers.
+        metadata.level() <= Level::Info && metadata.target().starts_with("collscope")
     }
 
     fn log(&self, record: &Record<'_>) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
         // NCCL cuts a message off at about 1,000 bytes, and a report has many lines.
         for line in record.args().to_string().lines() {
             let line = format!("collscope: {line}\n");

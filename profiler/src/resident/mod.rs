@@ -5,6 +5,7 @@
 //! own copies of `log` and `std`, so the logger and the panic hook that are set here are not the
 //! application's. A Rust program that links this crate must not call this module.
 
+mod last_words;
 mod logger;
 
 use std::env;
@@ -14,9 +15,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+pub use last_words::{keep_last_words, note_exception};
 pub use logger::{LogSink, add_log_sink};
 
 pub use crate::process::host_name;
+pub use crate::stacks::MAX_FRAMES;
 use crate::{Config, Profiler};
 
 /// What schedulers call a job whose processes no launcher has numbered.
@@ -75,6 +78,11 @@ pub fn for_unmodified_program(way_in: &str, fallback_id: u64) -> Option<&'static
         ),
     }
     Some(profiler)
+}
+
+/// Adds the stacks of an interpreter that runs in this process to those that a dump saves.
+pub fn set_interpreter_stacks(read: fn() -> Vec<collscope_record::layout::SavedStack>) {
+    let _ = crate::stacks::INTERPRETER.set(read);
 }
 
 /// Runs a call from C, which a panic must not unwind into. The panic hook has logged what stopped it.

@@ -15,5 +15,6 @@ mod phases;
 mod reporters;
 mod ring;
 mod sampling;
+mod stacks;
 mod support;
 mod watchdog;

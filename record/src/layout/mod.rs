@@ -17,6 +17,7 @@ mod ring;
 mod rows;
 mod samples;
 mod sites;
+mod stacks;
 mod words;
 
 pub use comm::{CommHeader, CommView, OP_WORDS, OpArgs, OpSlot, Position, comm_flags};
@@ -29,6 +30,7 @@ pub use rows::{
 };
 pub use samples::{PhaseTicks, SampleRing, SampleWords};
 pub use sites::{SiteBlock, name_address, name_source_line, parse_site};
+pub use stacks::{LastWords, SavedStack, SiteName, StackKind, StackSection};
 pub use words::{Image, Overlay, Text, Wire, optional};
 
 #[cfg(target_endian = "big")]
@@ -50,6 +52,10 @@ pub enum Section {
     Comm = 5,
     /// A row, a call site's totals, a latency block or a page of buckets, reached by its offset.
     Block = 6,
+    /// [`StackSection`].
+    Stacks = 10,
+    /// [`LastWords`].
+    LastWords = 11,
     /// [`Marks`].
     History = 12,
 }

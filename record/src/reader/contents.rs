@@ -9,7 +9,7 @@ use super::call_log::{self, CallLog};
 use super::consensus::Splits;
 use super::decode::{Ring, RingReader, SampleReader, comm_views};
 use super::file::RecordFile;
-use super::{CommFacts, LoadOptions, Process, RecordError, sanity};
+use super::{CommFacts, LoadOptions, Process, RecordError, sanity, stacks};
 use crate::layout::{CommView, FileKind, Header, Section, Wire, optional};
 use collscope_model::job::{
     CommId, Damage, Event, EventKind, History, JobBuilder, MAX_RANKS, Member, OpRecord, Rank,
@@ -207,6 +207,7 @@ impl<'a, 'j> Filling<'a, 'j> {
             file.fetch(image.section(Section::History).unwrap_or_default())?;
             rank.history = reader.history();
         }
+        self.add_stacks(&file, process, places);
         if self.options.samples {
             file.fetch(image.section(Section::Samples).unwrap_or_default())?;
             for (serial, sample) in SampleReader::recent(image) {
@@ -217,6 +218,21 @@ impl<'a, 'j> Filling<'a, 'j> {
         }
         self.warn_of_losses(&process.path, header, if with_ops { unrecorded } else { 0 });
         Ok(())
+    }
+
+    /// Gives the process's ranks their stacks, and the job what ended the process.
+    fn add_stacks(&mut self, file: &RecordFile, process: &Process, places: &Places) {
+        let (alone, mut seen) = (self.drafts.len() == 1, Vec::new());
+        for (index, Draft { rank, profilers, .. }) in self.drafts.iter_mut().enumerate() {
+            if profilers.contains(&process.nonce) {
+                let is_own =
+                    |comm: &&CommFacts| places.get(&comm.serial).is_some_and(|at| at.0 == index);
+                let thread = process.comms.iter().find(is_own).map(|comm| comm.thread);
+                rank.stacks = stacks::stacks(file, thread, alone).or(rank.stacks.take());
+                seen.extend(stacks::last_words(file.image(), rank));
+            }
+        }
+        seen.into_iter().for_each(|observation| self.job().observe(observation));
     }
 
     /// Fills in a member, and gives its ops with the ticks at which they began.

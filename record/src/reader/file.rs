@@ -11,8 +11,8 @@ use std::sync::atomic::AtomicU64;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::layout::{
-    CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, MAGIC, Overlay, Section, VERSION,
-    Wire,
+    CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, MAGIC, Overlay, Section,
+    StackSection, VERSION, Wire,
 };
 
 /// The largest record that is read into memory.
@@ -107,7 +107,7 @@ impl RecordFile {
         Ok(record)
     }
 
-    /// Copies all but the samples, the history, and the rings and tables of the communicators.
+    /// Copies all but the samples, the history, the stacks, and the communicators' rings and tables.
     fn copy_outline(&self) -> io::Result<()> {
         let words = self.image().words();
         let mut copied = 0;
@@ -128,6 +128,8 @@ impl RecordFile {
             let Some(body) = words.get(start..end).filter(|_| prefix != 0) else { break };
             if prefix as u16 == Section::Comm as u16 {
                 need(start..end.min(start + CommHeader::WORDS))?;
+            } else if prefix as u16 == Section::Stacks as u16 {
+                need(start..end.min(start + StackSection::HEAD_WORDS))?;
             } else if ![Section::Samples as u16, Section::History as u16].contains(&(prefix as u16))
             {
                 need(start..start + body.len())?;

@@ -13,6 +13,7 @@ mod parallel;
 mod runs;
 mod sanity;
 mod seats;
+mod stacks;
 mod survey;
 mod wall_clock;
 
@@ -23,6 +24,7 @@ pub use decode::{SampleReader, read_rows};
 pub use file::{RecordError, is_unsafe_to_map};
 pub use liveness::{judge_liveness, pid_space, process_start, unix_now_ns};
 pub use runs::{Run, find_runs};
+pub use stacks::ops_begun;
 pub use survey::{CommFacts, Process};
 
 use crate::layout::MAGIC;

@@ -5,6 +5,7 @@
 mod bars;
 mod chart;
 mod heat;
+mod stacks;
 mod timeline;
 mod verdict;
 
@@ -108,6 +109,7 @@ pub fn render(view: &View<'_>) -> String {
     );
     header(view, &mut out);
     verdict::verdict(&page, &mut out);
+    stacks::groups(&page, &mut out);
     figures(view, &mut out);
     out.push_str("<nav>");
     for (id, title, _) in SECTIONS {

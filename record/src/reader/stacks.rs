@@ -1,0 +1,83 @@
+//! Reads a process's stacks, and the signal or exception that ended it.
+
+use std::sync::Arc;
+
+use collscope_model::job::{
+    Liveness, Observation, ObservationKind, Rank, Stack, StackFrame, Stacks, ThreadRole, Time,
+};
+
+use super::file::RecordFile;
+use crate::layout::{
+    CommHeader, Image, LastWords, Overlay, SavedStack, Section, StackKind, StackSection, Wire,
+    parse_site,
+};
+
+/// How many ops a process has begun, on the communicators that its record holds.
+pub fn ops_begun(image: Image<'_>) -> u64 {
+    let headers = image.sections(Section::Comm).filter_map(|(_, body)| CommHeader::over(body));
+    headers.fold(0, |sum, header| sum.wrapping_add(header.position.head.get()))
+}
+
+/// The stacks of one of a process's ranks. `own` is the thread that made the rank's first
+/// communicator, and `alone` says that the process is no other rank too.
+pub(super) fn stacks(file: &RecordFile, own: Option<u64>, alone: bool) -> Option<Stacks> {
+    let image = file.image();
+    let section = StackSection::new(image.section(Section::Stacks)?)?;
+    file.fetch(section.used()).ok()?;
+    let (taken_ns, ops, saved) = section.read()?;
+    let (native, python): (Vec<_>, Vec<_>) =
+        saved.iter().partition(|stack| stack.kind == StackKind::Native);
+    let native_of = |id: u64| native.iter().copied().find(|stack| u64::from(stack.thread_id) == id);
+    let first = native_of(image.header().pid.get());
+    let threads = if python.is_empty() {
+        let main = own.and_then(native_of).or(first.filter(|_| alone));
+        let others = native.iter().filter(|&&other| alone && Some(other) != main);
+        let main = main.map(|main| stack(ThreadRole::Main, main, None));
+        main.into_iter().chain(others.map(|other| stack(ThreadRole::Other, other, None))).collect()
+    } else {
+        let convert = |saved: &SavedStack| match saved.kind {
+            StackKind::PythonMain => stack(ThreadRole::Main, saved, first),
+            StackKind::PythonChild => stack(ThreadRole::Worker, saved, None),
+            _ => stack(ThreadRole::Other, saved, None),
+        };
+        python.into_iter().map(convert).collect()
+    };
+    let outdated = ops != ops_begun(image);
+    Some(Stacks { taken: Time::from_unix_ns(taken_ns)?, outdated, threads })
+}
+
+fn stack(role: ThreadRole, saved: &SavedStack, inner: Option<&SavedStack>) -> Stack {
+    let names = inner.iter().flat_map(|inner| &inner.frames).chain(&saved.frames);
+    let frames = names.map(|(text, line)| {
+        let (frame, address) = parse_site(text, *line);
+        StackFrame { frame, address: address.map(Arc::new) }
+    });
+    let thread = (!saved.name.is_empty()).then(|| saved.name.as_str().into());
+    Stack { role, thread, frames: frames.collect() }
+}
+
+/// The uncaught exception and the fatal signal of a rank's process.
+pub(super) fn last_words(image: Image<'_>, rank: &Rank) -> Vec<Observation> {
+    let Some(last) = image.section(Section::LastWords).and_then(LastWords::new) else {
+        return Vec::new();
+    };
+    let observation = |kind, text: String, unix_ns| Observation {
+        rank: rank.identified.then_some(rank.rank),
+        host: rank.host.clone(),
+        pid: rank.pid,
+        time: Time::from_unix_ns(unix_ns),
+        file: rank.path.as_deref().map(Into::into),
+        ..Observation::new(kind, text)
+    };
+    let exception = last.exception().map(|(text, site, unix_ns)| Observation {
+        raised_at: site.map(|(text, line)| parse_site(&text, line).0),
+        ..observation(ObservationKind::Exception, text, unix_ns)
+    });
+    // A program's own handler may have dealt with the signal.
+    let survived = matches!(rank.liveness, Liveness::Alive | Liveness::Exited);
+    let signal = last.signal().filter(|_| !survived).map(|(signal, unix_ns)| {
+        let text = format!("the process received the fatal signal {signal}");
+        observation(ObservationKind::Signal(signal), text, unix_ns)
+    });
+    exception.into_iter().chain(signal).collect()
+}
