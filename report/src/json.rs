@@ -19,6 +19,7 @@ pub struct Report<'a> {
     total_us: Option<f64>,
     partial: bool,
     rows: Vec<Row<'a>>,
+    call_sites: Vec<super::sites::Json<'a>>,
     notes: &'a [String],
     warnings: &'a [String],
 }
@@ -66,6 +67,7 @@ pub fn report<'a>(view: &'a View<'a>) -> Report<'a> {
         total_us: view.is_timed().then(|| micros(profile.estimated_ns)),
         partial: profile.partial,
         rows: profile.rows.iter().map(|one| row(view, one)).collect(),
+        call_sites: view.sites.iter().map(Into::into).collect(),
         notes: &view.notes,
         warnings: view.job.warnings(),
     }

@@ -8,6 +8,7 @@
 pub mod html;
 pub mod json;
 mod notes;
+pub mod sites;
 pub mod table;
 #[cfg(test)]
 mod tests;

@@ -2,12 +2,14 @@
 
 use collscope_analysis::stats::Position;
 
+use super::sites;
 use super::table::{self, Column, wrap};
 use super::view::View;
 use super::words::{self, counted};
 
 const WIDTH: usize = 100;
 const MOST_ROWS: usize = 60;
+const MOST_SITES: usize = 10;
 
 pub fn render(view: &View<'_>) -> String {
     let mut summary = view.counts();
@@ -15,6 +17,16 @@ pub fn render(view: &View<'_>) -> String {
         summary += &format!("; {time} in ops per rank");
     }
     let mut lines = vec![wrap(&summary, WIDTH)];
+
+    let sites = sites::rows(view, MOST_SITES);
+    if !sites.is_empty() {
+        lines.push(String::new());
+        lines.extend(table::lines(&sites::COLUMNS, &sites, WIDTH));
+    }
+    if view.sites.len() > sites.len() && !sites.is_empty() {
+        let left_out = counted(view.sites.len() - sites.len(), "cheaper call site");
+        lines.push(format!("... and {left_out}, in --json"));
+    }
 
     let phases = view.phases();
     let mut columns = vec![Column::Words("op"), Column::Text("algo")];

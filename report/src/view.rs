@@ -1,6 +1,6 @@
 //! A job with its profile, ready to be shown.
 
-use collscope_analysis::stats::{self, CommGroup, Profile, ProfileRow};
+use collscope_analysis::stats::{self, CommGroup, Profile, ProfileRow, SiteCost};
 use collscope_model::{Job, Phase, text};
 
 use super::words::{self, count, counted};
@@ -10,6 +10,8 @@ pub struct View<'a> {
     pub profile: Profile,
     /// The costliest first.
     pub groups: Vec<CommGroup>,
+    /// The costliest first.
+    pub sites: Vec<SiteCost>,
     pub notes: Vec<String>,
 }
 
@@ -18,7 +20,7 @@ impl<'a> View<'a> {
         let profile = stats::profile(job);
         let groups = stats::fold(job, &profile);
         let notes = super::notes::notes(&profile, &groups);
-        Self { job, profile, groups, notes }
+        Self { job, profile, groups, sites: stats::call_sites(job), notes }
     }
 
     /// Every row with the index of its group: the costliest first, then the most frequent.

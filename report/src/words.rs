@@ -1,7 +1,7 @@
 //! Figures and names as the text, the live view and the page all word them.
 
 use collscope_analysis::stats::{CommGroup, Kind, Position};
-use collscope_model::job::{Liveness, OpRecord, OpState, Rank, Time};
+use collscope_model::job::{Frame, Liveness, OpRecord, OpState, Rank, Time};
 use collscope_model::text::{self, printable};
 use collscope_model::{Job, Phase, WorkResult};
 
@@ -155,12 +155,21 @@ pub fn awaited(job: &Job, rank: &Rank, op: &OpRecord) -> Option<u32> {
     job.comm(rank.member_of(op).comm).global_rank(op.waiting_on?)
 }
 
+/// A frame's file, without its folder, and its line.
+pub fn place(frame: &Frame) -> String {
+    let file = name(frame.file.rsplit('/').next().unwrap_or_default());
+    Frame { function: None, file: file.into(), line: frame.line }.place()
+}
+
+/// A function's name, without the parameters that C++ adds to it.
+pub fn function(name: &str) -> String {
+    let name = name.replace("(anonymous namespace)::", "");
+    clip(name.split('(').find(|short| !short.is_empty()).unwrap_or_default(), 60)
+}
+
 /// Where an op was called, and the library's tag for it.
 pub fn call_site(op: &OpRecord) -> Option<String> {
-    let frame = op.call.frames().first();
-    let site = frame.map(|frame| {
-        format!("{}:{}", name(frame.file.rsplit('/').next().unwrap_or_default()), frame.line)
-    });
+    let site = op.call.frames().first().map(place);
     let tag = op.call.tag.as_deref().map(|tag| format!("[{}]", name(tag)));
     site.into_iter().chain(tag).reduce(|site, tag| format!("{site} {tag}"))
 }

@@ -263,6 +263,7 @@ static void errors(void) {
     // A message that is too long, with the statuses ignored. MPICH 4 reports it on the world.
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     MPI_Isend(in, 4, MPI_INT, next, 0, comm, &requests[0]);
+    MPI_Probe(previous, 0, comm, MPI_STATUS_IGNORE);
     MPI_Irecv(out, 1, MPI_INT, previous, 0, comm, &requests[1]);
     mix_class(MPI_Waitall(2, requests, MPI_STATUSES_IGNORE));
     count(SEND, 1);
@@ -270,7 +271,8 @@ static void errors(void) {
 
 int main(int argc, char **argv) {
     int provided;
-    MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+    // Open MPI 4.1 can hang after an error in a wait if it expects several threads.
+    MPI_Init_thread(&argc, &argv, argc > 1 ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, &provided);
     MPI_Comm_rank(WORLD, &rank);
     next = (rank + 1) % RANKS, previous = (rank + RANKS - 1) % RANKS;
     for (int i = 0; i < 4 * RANKS; i++) in[i] = 100 * rank + i;
@@ -288,7 +290,7 @@ int main(int argc, char **argv) {
     unsigned long sum;
     count(REDUCE, 2);
     MPI_Reduce(counts, all, KINDS, MPI_LONG, MPI_SUM, 0, WORLD);
-    MPI_Reduce(&checksum, &sum, 1, MPI_UNSIGNED_LONG, MPI_BXOR, 0, WORLD);
+    MPI_Reduce(&checksum, &sum, 1, MPI_UNSIGNED_LONG, MPI_SUM, 0, WORLD);
     if (rank == 0) {
         printf("result %lx\n", sum);
         for (int kind = 0; kind < KINDS; kind++)

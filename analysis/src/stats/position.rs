@@ -1,16 +1,18 @@
 //! Where each rank had got to when its record was read.
 
 use collscope_model::WorkResult;
-use collscope_model::job::{Liveness, OpRecord, OpState, Rank};
+use collscope_model::job::{Liveness, OpRecord, OpState, Rank, Wait};
 
-/// Whether an op is known not to have done its work: it is in flight, timed out or failed.
+/// Whether an op is known not to have done its work: it is in flight, timed out or failed. One that
+/// is posted and that nobody waits for may well be complete.
 pub fn is_unfinished(op: &OpRecord) -> bool {
-    matches!(
-        op.state,
-        OpState::Pending
-            | OpState::Started
-            | OpState::Ended(WorkResult::Timeout | WorkResult::CommError)
-    )
+    op.wait != Wait::Posted
+        && matches!(
+            op.state,
+            OpState::Pending
+                | OpState::Started
+                | OpState::Ended(WorkResult::Timeout | WorkResult::CommError)
+        )
 }
 
 /// An op's state in one word, as reports and exports give it.
@@ -62,7 +64,8 @@ impl<'a> Position<'a> {
             || self.rank.liveness == Liveness::Exited;
         let until = if over { op.end.or(self.rank.as_of) } else { self.rank.as_of.max(op.end) };
         // An op may be younger than the last heartbeat.
-        Some(until?.since(op.begin?)).filter(|&ns| ns > 0)
+        let since = op.started.filter(|_| op.call.nonblocking).or(op.begin);
+        Some(until?.since(since?)).filter(|&ns| ns > 0)
     }
 
     /// How many ops it has issued, those that its record no longer holds included.

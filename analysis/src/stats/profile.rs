@@ -52,7 +52,14 @@ pub fn profile(job: &Job) -> Profile {
             for row in member.rows.iter().filter(|row| row.ops > 0) {
                 let kind =
                     Kind { op: row.kind, size: Some(row.size_class), algo: row.algo.clone() };
-                add(member.comm, kind, Sampling::of(member), &Totals::of(row));
+                let mut totals = Totals::of(row);
+                if job.comm(member.comm).mpi_rules
+                    && row.algo.as_deref().is_some_and(is_nonblocking)
+                {
+                    // Only the wait is timed, which says nothing about bandwidth.
+                    totals.latency.bytes = 0;
+                }
+                add(member.comm, kind, Sampling::of(member), &totals);
             }
         }
         for ((comm, kind), (mut totals, timed)) in count_ops(job, rank) {
@@ -71,6 +78,11 @@ pub fn profile(job: &Job) -> Profile {
         profile.rows.push(row);
     }
     profile
+}
+
+/// Whether the data of this MPI function's op may move while the program does something else.
+fn is_nonblocking(function: &str) -> bool {
+    function.starts_with("MPI_I") || function.ends_with("_init") || function == "MPI_Mprobe"
 }
 
 /// An op's size, if it is known. That of an allgather, say, depends on the number of ranks.

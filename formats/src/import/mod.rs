@@ -15,6 +15,7 @@ mod rccl;
 mod read;
 mod records;
 mod runs;
+mod symbols;
 mod torch;
 
 use std::io;
@@ -137,6 +138,7 @@ pub fn load_with_runs(
     }
     let (mut job, runs) = choose(runs::group(jobs, &files), &records, options)?;
     warnings.into_iter().for_each(|warning| job.warn(warning));
+    symbols::resolve(&mut job);
     progress(total, total);
     Ok((job.finish(), runs))
 }
