@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use addr2line::Loader;
-use collscope_model::job::{Call, CodeAddress, Frame, JobBuilder};
+use collscope_model::job::{Call, CodeAddress, Frame, JobBuilder, StackFrame};
 use object::{Object, ObjectSymbol, ReadCache, SymbolKind};
 use rustc_hash::FxHashMap;
 
 const DEBUG_FILES: &str = "/usr/lib/debug/.build-id";
 
-/// Gives every call that has only an address the frames that it stands for.
+/// Gives every call and stack frame that has only an address the frames that it stands for.
 pub(super) fn resolve(job: &mut JobBuilder) {
     let mut symbols = Symbols::default();
     for rank in job.ranks_mut() {
@@ -29,6 +29,16 @@ pub(super) fn resolve(job: &mut JobBuilder) {
                 [call.clone(), Arc::new(Call { stack, ..Call::clone(call) })]
             });
             *call = named.clone();
+        }
+        for stack in rank.stacks.iter_mut().flat_map(|stacks| &mut stacks.threads) {
+            let named = |frame: StackFrame| match &frame.address {
+                Some(address) => {
+                    let at = |found: &Frame| StackFrame { frame: found.clone(), ..frame.clone() };
+                    symbols.frames(address).iter().map(at).collect()
+                }
+                None => vec![frame],
+            };
+            stack.frames = std::mem::take(&mut stack.frames).into_iter().flat_map(named).collect();
         }
     }
     symbols.warnings.into_iter().for_each(|warning| job.warn(warning));
