@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use collscope_profiler::CallSite;
+use collscope_profiler::resident::LoadedFile;
 use parking_lot::Mutex;
 
 use crate::call::Call;
-use crate::modules::Module;
 
 const ENTRIES: usize = 8192;
 const PROBES: usize = 16;
@@ -106,7 +106,7 @@ impl Callers {
     fn learn(&self, call: Call) -> Option<CallSite> {
         let mut slot = call.return_slot();
         let mut address = return_address(slot);
-        let mut module = Module::at(address);
+        let mut module = LoadedFile::at(address);
         if module.as_ref().is_some_and(|module| self.is_mpi(module)) {
             self.remember(address, Caller::Mpi);
             return None;
@@ -120,7 +120,7 @@ impl Callers {
                     (stack.saturating_sub(slot as usize) / size_of::<usize>()).min(LONGEST_HOP);
                 let hop = (1..hops).rfind(|&hop| return_address(slot.wrapping_add(hop)) == outer);
                 self.remember(address, Caller::Binding(hop.unwrap_or(0)));
-                (address, module) = (outer, Module::at(outer));
+                (address, module) = (outer, LoadedFile::at(outer));
                 slot = slot.wrapping_add(hop.unwrap_or(0));
                 if !module.as_ref().is_some_and(|module| self.is_binding(module)) {
                     break;
@@ -129,23 +129,23 @@ impl Callers {
         }
         // Code that was made at run time is in no file.
         let in_no_file = || CallSite::new("", 0);
-        let site = module.map_or_else(in_no_file, |it| CallSite::at_address(&it.locate(address)));
+        let site = module.map_or_else(in_no_file, |it| CallSite::at_address(&it.place));
         self.remember(address, Caller::Program(site));
         Some(site)
     }
 
-    fn is_mpi(&self, module: &Module) -> bool {
+    fn is_mpi(&self, module: &LoadedFile) -> bool {
         // A function of MPI's that ends in a jump to another seems to have been called from here.
         let is_ours = module.addresses.contains(&(backtrace as *const () as usize));
         let components = ["mca_", "libmca_", "libompi"];
         module.addresses == self.mpi
             || is_ours
-            || components.iter().any(|start| module.file_name().starts_with(start))
+            || components.iter().any(|start| module.name().starts_with(start))
     }
 
-    fn is_binding(&self, module: &Module) -> bool {
+    fn is_binding(&self, module: &LoadedFile) -> bool {
         let bindings = ["libmpi_", "libmpich", "libmpifort", "libmpicxx", "libcollscope"];
-        bindings.iter().any(|start| module.file_name().starts_with(start))
+        bindings.iter().any(|start| module.name().starts_with(start))
             || self.tools.lock().iter().any(|function| module.addresses.contains(function))
     }
 }

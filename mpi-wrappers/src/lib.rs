@@ -7,6 +7,8 @@
 //!
 //! This crate is internal and may change in any release.
 
+#![cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+
 mod abi;
 mod call;
 mod callers;
@@ -16,7 +18,6 @@ mod constructors;
 mod datatypes;
 mod functions;
 mod library;
-mod modules;
 mod narrowing;
 mod probes;
 mod requests;

@@ -3,9 +3,10 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ops::Range;
 
+use collscope_profiler::resident::{self, LoadedFile};
+
 use crate::abi::{Abi, Handle};
 use crate::call::Call;
-use crate::modules::Module;
 
 /// The preload's look-up of a symbol that it does not define itself.
 pub type Find = unsafe extern "C" fn(*const c_char) -> *mut c_void;
@@ -125,7 +126,7 @@ impl Library {
     /// `None` if the process has no MPI, or one with an unknown ABI.
     pub fn detect(find: Find) -> Option<Self> {
         // A serial stand-in for MPI has no `PMPI_` names, and deserves no warning.
-        let module = Module::at(symbol(find, "PMPI_Comm_rank")?)?;
+        let module = LoadedFile::at(symbol(find, "PMPI_Comm_rank")?)?;
         // A layer that translates between ABIs has another MPI's symbols below it.
         let defines = |name| symbol(find, name).is_some_and(|at| module.addresses.contains(&at));
         let (mut major, mut minor) = (0 as c_int, 0 as c_int);
@@ -140,11 +141,11 @@ impl Library {
             (major == 1).then_some(Abi::STANDARD)
         };
         let Some((abi, queries)) = abi.zip(Queries::find(find)) else {
-            let _ = collscope_profiler::resident::profiler();
+            let _ = resident::profiler();
             log::warn!(
                 "MPI calls are not recorded: {} has neither Open MPI's ABI, nor MPICH's, nor the \
                  standard one",
-                module.path.display()
+                module.place.module
             );
             return None;
         };

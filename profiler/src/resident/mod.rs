@@ -19,6 +19,8 @@ pub use last_words::{keep_last_words, note_exception};
 pub use logger::{LogSink, add_log_sink};
 
 pub use crate::process::host_name;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub use crate::stacks::LoadedFile;
 pub use crate::stacks::MAX_FRAMES;
 use crate::{Config, Profiler};
 

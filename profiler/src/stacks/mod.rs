@@ -5,6 +5,8 @@
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod native;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub use native::LoadedFile;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;

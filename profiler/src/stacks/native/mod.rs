@@ -15,6 +15,7 @@ use collscope_record::layout::{SavedStack, SiteName, StackKind, name_address};
 use framehop::{CacheNative, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder, UnwinderNative};
 
 use super::{MAX_FRAMES, Reason, Registers};
+pub use modules::LoadedFile;
 use modules::Module;
 
 const STACK_BYTES: usize = 1 << 20;

@@ -38,6 +38,30 @@ pub(super) fn while_loaded<T>(mut work: impl FnMut(&[Module<'_>]) -> T) -> Optio
     result
 }
 
+/// A file that is loaded, and an address in it.
+pub struct LoadedFile {
+    /// Where the whole file is in memory.
+    pub addresses: Range<usize>,
+    /// The address, as a reader in another process can find it again.
+    pub place: CodeAddress,
+}
+
+impl LoadedFile {
+    /// The file that holds an address.
+    pub fn at(address: usize) -> Option<Self> {
+        let holding = |module: &Module<'_>| {
+            let (place, memory) = (module.locate(address as u64)?, module.memory());
+            Some(Self { addresses: memory.start as usize..memory.end as usize, place })
+        };
+        while_loaded(|modules| modules.iter().find_map(holding))?
+    }
+
+    /// Its name, without the folder.
+    pub fn name(&self) -> &str {
+        self.place.module.rsplit('/').next().unwrap_or_default()
+    }
+}
+
 /// Calls `visit` until it says false.
 fn each_module(mut visit: &mut dyn FnMut(&dl_phdr_info) -> bool) {
     unsafe extern "C" fn call(info: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
