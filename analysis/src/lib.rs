@@ -4,11 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+mod clocks;
 pub mod diagnosis;
+mod finding;
 pub mod matching;
 pub mod slowdown;
 pub mod stacks;
 pub mod stats;
+mod words;
 
 /// Sorted, and each once.
 fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {

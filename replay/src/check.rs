@@ -18,7 +18,10 @@ pub fn check(job: Job, deviations: &mut Deviations) -> (Job, Diagnosis) {
     }
     let recorded = diagnose(&job);
     let hung = recorded.verdict.is_fault() && recorded.verdict != Verdict::Straggler;
+    let comms = job.comms().len() as u32;
     let mut job = job.into_builder();
+    // The calls are to be made on a `Comm`, whose gathers take one size.
+    (0..comms).for_each(|comm| job.comm_mut(CommId(comm)).even_gathers = true);
     for rank in job.ranks_mut().iter_mut().filter(|rank| rank.liveness != Liveness::Exited) {
         // The ranks of a hung job have no more calls to make. Others may have had.
         rank.may_be_stale = !hung;

@@ -5,7 +5,7 @@
 
 use collscope_model::job::{CommId, History, OpRecord, Rank, Time};
 
-use super::index::{Index, Seat, synchronises};
+use crate::matching::{Entry, Matching, Participant, synchronises};
 
 /// Less than this is never called late.
 const NOTICEABLE_NS: f32 = 10_000.0;
@@ -59,13 +59,15 @@ pub(super) struct Measured {
     pub timings: Vec<Vec<Timing>>,
 }
 
-pub(super) fn measure(index: &Index) -> Measured {
-    let timings = index.job.ranks().iter().map(time_ops).collect();
+pub(super) fn measure(matching: &Matching) -> Measured {
+    let timings = matching.job.ranks().iter().map(time_ops).collect();
     let mut measured = Measured { rows: Vec::new(), timings };
-    for lane in (0..index.lanes.len()).filter(|&lane| !index.lanes[lane].is_transfer) {
-        measured.compare(index, lane);
+    for sequence in (0..matching.sequences.len())
+        .filter(|&sequence| !matching.sequences[sequence].is_transfer())
+    {
+        measured.compare(matching, sequence);
     }
-    for (rank, timings) in index.job.ranks().iter().zip(&mut measured.timings) {
+    for (rank, timings) in matching.job.ranks().iter().zip(&mut measured.timings) {
         charge_once(rank, timings);
     }
     measured.rows.sort_by_key(|row| (row.comm, row.rank));
@@ -156,23 +158,32 @@ struct Typical {
 }
 
 impl Measured {
-    fn compare(&mut self, index: &Index, lane: usize) {
-        let seats = index.seats_of(lane);
-        let all = || seats.iter().flat_map(|seat| seat.ops.iter().map(move |&op| (seat, op)));
-        let timed = |seat: &Seat, op: u32| !self.timings[seat.rank][op as usize].wait.is_nan();
-        let mut exact = all().filter(|&(seat, op)| timed(seat, op) && !seat.op(op).end_observed);
-        let only_exact = exact.nth(ENOUGH_EXACT * seats.len() - 1).is_some();
+    fn compare(&mut self, matching: &Matching, sequence: usize) {
+        let participants = matching.participants_of(sequence);
+        let all = || {
+            participants
+                .iter()
+                .flat_map(|participant| participant.entries.iter().map(move |op| (participant, op)))
+        };
+        let timed = |participant: &Participant, op: &Entry| {
+            !self.timings[participant.rank][op.op as usize].wait.is_nan()
+        };
+        let mut exact = all().filter(|&(participant, op)| {
+            timed(participant, op) && !participant.op(op).end_observed
+        });
+        let only_exact = exact.nth(ENOUGH_EXACT * participants.len() - 1).is_some();
 
-        // Positions further back than all the seats' ops together have nothing to compare.
-        let newest = seats.iter().map(|seat| seat.issued).max().unwrap_or(0);
-        let longest: usize = seats.iter().map(|seat| seat.ops.len()).sum();
-        let slot = |seat: &Seat, op: u32| {
-            let record = seat.op(op);
-            let back = newest.checked_sub(seat.position(record))?;
-            let counts = timed(seat, op) && !(only_exact && record.end_observed);
+        // Positions further back than all the participants' ops together have nothing to compare.
+        let newest = participants.iter().map(|participant| participant.issued).max().unwrap_or(0);
+        let longest: usize = participants.iter().map(|participant| participant.entries.len()).sum();
+        let slot = |participant: &Participant, op: &Entry| {
+            let record = participant.op(op);
+            let back = newest.checked_sub(op.position)?;
+            let counts = timed(participant, op) && !(only_exact && record.end_observed);
             (counts && back <= longest as u64).then_some(back as u32)
         };
-        let slots: Vec<u32> = all().map(|(seat, op)| slot(seat, op).unwrap_or(u32::MAX)).collect();
+        let slots: Vec<u32> =
+            all().map(|(participant, op)| slot(participant, op).unwrap_or(u32::MAX)).collect();
         let used =
             || slots.iter().map(|&slot| slot as usize).filter(|&slot| slot != u32::MAX as usize);
         let mut ends = vec![0usize; used().max().map_or(0, |last| last + 1)];
@@ -182,8 +193,8 @@ impl Measured {
             total += std::mem::replace(end, total);
         }
         let mut values = vec![(0.0, 0.0); total];
-        for ((seat, op), &slot) in all().zip(&slots).filter(|(_, slot)| **slot != u32::MAX) {
-            let timing = &self.timings[seat.rank][op as usize];
+        for ((participant, op), &slot) in all().zip(&slots).filter(|(_, slot)| **slot != u32::MAX) {
+            let timing = &self.timings[participant.rank][op.op as usize];
             values[ends[slot as usize]] = (timing.wait, timing.away);
             ends[slot as usize] += 1;
         }
@@ -192,11 +203,11 @@ impl Measured {
             starts.zip(&ends).map(|(start, &end)| typical(&mut values[start..end])).collect();
 
         let mut slots = slots.into_iter();
-        for seat in seats {
+        for participant in participants {
             let (mut ops, mut late_ops, mut total, mut most) = (0, 0, 0f64, 0f32);
-            for (&op, slot) in seat.ops.iter().zip(slots.by_ref()) {
+            for (op, slot) in participant.entries.iter().zip(slots.by_ref()) {
                 let Some(Some(typical)) = typical.get(slot as usize) else { continue };
-                let timing = &mut self.timings[seat.rank][op as usize];
+                let timing = &mut self.timings[participant.rank][op.op as usize];
                 let late = (typical.wait - timing.wait).max(0.0);
                 let noticeable = NOTICEABLE_NS.max(NOTICEABLE_SHARE * typical.wait);
                 (ops, late_ops) = (ops + 1, late_ops + u64::from(late >= noticeable));
@@ -209,7 +220,8 @@ impl Measured {
                 }
             }
             if let Some(mean_ns) = (total as u64).checked_div(ops) {
-                let (rank, comm) = (index.rank(seat.rank).rank, index.lanes[lane].comm);
+                let (rank, comm) =
+                    (matching.rank(participant.rank).rank, matching.sequences[sequence].comm);
                 let (total_ns, max_ns) = (total as u64, most as u64);
                 self.rows.push(Lateness { rank, comm, ops, late_ops, total_ns, mean_ns, max_ns });
             }

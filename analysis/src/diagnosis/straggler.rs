@@ -2,11 +2,11 @@
 
 use collscope_model::job::OpRecord;
 
-use super::clocks::nanoseconds;
-use super::index::{Index, Seat, synchronises};
 use super::lateness::{self, Timing};
-use super::verdict::{Finding, FindingKind, Verdict, sorted};
-use super::words;
+use crate::clocks::nanoseconds;
+use crate::finding::{Finding, FindingKind, Verdict};
+use crate::matching::{Matching, Participant, synchronises};
+use crate::{sorted, words};
 
 /// The share of the run's time that a rank must cost, beyond what the median rank does.
 const THRESHOLD: f64 = 0.10;
@@ -109,21 +109,21 @@ impl Record {
 }
 
 /// A `straggler` verdict, or else a remark on lateness, or nothing.
-pub(super) fn find(index: &Index) -> Option<Finding> {
-    let measured = lateness::measure(index);
-    let ranks = index.job.ranks().iter().zip(&measured.timings).enumerate();
+pub(super) fn find(matching: &Matching) -> Option<Finding> {
+    let measured = lateness::measure(matching);
+    let ranks = matching.job.ranks().iter().zip(&measured.timings).enumerate();
     let records: Vec<Record> =
         ranks.filter_map(|(at, (rank, timings))| Record::new(at, &rank.ops, timings)).collect();
     let Some(usual) = median(records.iter().map(|record| record.whole.share()), f64::total_cmp)
     else {
-        return by_the_clock(index);
+        return by_the_clock(matching);
     };
     let mut late: Vec<&Record> =
         records.iter().filter(|record| record.is_straggler(usual)).collect();
     late.sort_by(|a, b| b.whole.share().total_cmp(&a.whole.share()));
-    let Some(worst) = late.first() else { return rotating(index, &records, usual) };
+    let Some(worst) = late.first() else { return rotating(matching, &records, usual) };
 
-    let culprits = index.globals(late.iter().map(|record| record.rank));
+    let culprits = matching.globals(late.iter().map(|record| record.rank));
     let summary = format!(
         "{} {} persistently late, which costs {:.0}% of the time ({} of {})",
         words::ranks(&culprits),
@@ -134,16 +134,16 @@ pub(super) fn find(index: &Index) -> Option<Finding> {
     );
     let details = late.iter().take(STRAGGLERS_SHOWN).flat_map(|record| {
         let Cost { ops, late_ops, blame_ns, .. } = record.whole;
-        let who = words::who(index, &[record.rank]);
+        let who = words::who(matching, &[record.rank]);
         let lost = words::time(blame_ns as i64);
         let line = format!("{who} was late in {late_ops} of {ops} ops, by {lost} in all");
-        [Some(line), costliest_call(index, record.rank, &measured.timings[record.rank])]
+        [Some(line), costliest_call(matching, record.rank, &measured.timings[record.rank])]
     });
     Some(Finding::new(Verdict::Straggler, summary).blaming(culprits).with(details.flatten()))
 }
 
-fn costliest_call(index: &Index, rank: usize, timings: &[Timing]) -> Option<String> {
-    let record = index.rank(rank);
+fn costliest_call(matching: &Matching, rank: usize, timings: &[Timing]) -> Option<String> {
+    let record = matching.rank(rank);
     let mut costs = rustc_hash::FxHashMap::default();
     for (at, (op, timing)) in record.ops.iter().zip(timings).enumerate() {
         if timing.blame > 0.0 && timing.cost > 0.0 {
@@ -152,11 +152,15 @@ fn costliest_call(index: &Index, rank: usize, timings: &[Timing]) -> Option<Stri
         }
     }
     let op = &record.ops[costs.into_values().max()?.1];
-    let comm = index.job.comm(record.member_of(op).comm).label();
-    Some(format!("  most before {} on \"{comm}\"{}", words::call(index, rank, op), words::site(op)))
+    let comm = matching.job.comm(record.member_of(op).comm).label();
+    Some(format!(
+        "  most before {} on \"{comm}\"{}",
+        words::call(matching, rank, op),
+        words::site(op)
+    ))
 }
 
-fn rotating(index: &Index, records: &[Record], usual: f64) -> Option<Finding> {
+fn rotating(matching: &Matching, records: &[Record], usual: f64) -> Option<Finding> {
     let total = |of: fn(&Cost) -> f64| records.iter().map(|record| of(&record.whole)).sum::<f64>();
     let (idle, span) = (total(|cost| cost.idle_ns), total(|cost| cost.span_ns));
     let each = idle / records.len() as f64;
@@ -169,7 +173,7 @@ fn rotating(index: &Index, records: &[Record], usual: f64) -> Option<Finding> {
     let which = if worst.whole.share() >= STANDS_OUT * usual
         && 2.0 * worst.whole.blame_ns > total(|cost| cost.blame_ns)
     {
-        let who = words::ranks(&index.globals([worst.rank]));
+        let who = words::ranks(&matching.globals([worst.rank]));
         format!("mostly {who}, though not steadily enough for a straggler")
     } else {
         "but not always the same".to_owned()
@@ -181,7 +185,7 @@ fn rotating(index: &Index, records: &[Record], usual: f64) -> Option<Finding> {
     );
     let detail = format!(
         "the latest is {}: late in {} of {} ops, by {} in all",
-        words::who(index, &[worst.rank]),
+        words::who(matching, &[worst.rank]),
         worst.whole.late_ops,
         worst.whole.ops,
         words::time(worst.whole.blame_ns as i64),
@@ -191,23 +195,26 @@ fn rotating(index: &Index, records: &[Record], usual: f64) -> Option<Finding> {
 
 /// Without durations only the times of issue are left, and a late rank cannot be told from one
 /// whose clock is ahead. That is worth a remark, but no verdict.
-fn by_the_clock(index: &Index) -> Option<Finding> {
+fn by_the_clock(matching: &Matching) -> Option<Finding> {
     const COMPARED: usize = 64;
-    let collectives = (0..index.lanes.len()).filter(|&lane| !index.lanes[lane].is_transfer);
-    let lane = collectives
-        .max_by_key(|&l| index.seats_of(l).iter().map(|s| s.ops.len()).sum::<usize>())?;
-    let seats = index.seats_of(lane);
-    let reference = seats.iter().max_by_key(|seat| seat.ops.len())?;
-    let latest = reference.ops.iter().rev().take(COMPARED).map(|&op| reference.op(op));
+    let collectives = (0..matching.sequences.len())
+        .filter(|&sequence| !matching.sequences[sequence].is_transfer());
+    let sequence = collectives.max_by_key(|&l| {
+        matching.participants_of(l).iter().map(|s| s.entries.len()).sum::<usize>()
+    })?;
+    let participants = matching.participants_of(sequence);
+    let reference = participants.iter().max_by_key(|participant| participant.entries.len())?;
+    let latest = reference.entries.iter().rev().take(COMPARED);
     let begins: Vec<(u64, i64)> =
-        latest.filter_map(|op| Some((reference.position(op), nanoseconds(op.begin?)))).collect();
+        latest.filter_map(|at| Some((at.position, nanoseconds(reference.op(at).begin?)))).collect();
     let period = median(begins.windows(2).map(|pair| pair[0].1 - pair[1].1), i64::cmp)?;
-    let offset = |seat: &Seat| {
-        let after =
-            |&(position, begin): &(u64, i64)| Some(nanoseconds(seat.at(position)?.begin?) - begin);
-        Some((median(begins.iter().filter_map(after), i64::cmp)?, seat.rank))
+    let offset = |participant: &Participant| {
+        let after = |&(position, begin): &(u64, i64)| {
+            Some(nanoseconds(participant.at(position)?.begin?) - begin)
+        };
+        Some((median(begins.iter().filter_map(after), i64::cmp)?, participant.rank))
     };
-    let offsets = sorted(seats.iter().filter_map(offset));
+    let offsets = sorted(participants.iter().filter_map(offset));
     let usual = offsets.get(offsets.len().checked_sub(1)? / 2)?.0;
     let late = offsets.iter().map(|&(offset, rank)| (offset.saturating_sub(usual), rank));
     let late: Vec<_> = late.filter(|&(by, _)| by > period / 2 && by <= period).collect();
@@ -215,7 +222,7 @@ fn by_the_clock(index: &Index) -> Option<Finding> {
     if begins.len() < PARTS || (by as f64 * begins.len() as f64) < SIGNIFICANT_NS {
         return None;
     }
-    let ranks = index.globals(late.iter().map(|late| late.1));
+    let ranks = matching.globals(late.iter().map(|late| late.1));
     let (who, by) = (words::ranks(&ranks), words::time(by));
     let summary = format!("{who} issued each op about {by} after the rest");
     let caveat =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use collscope_model::job::{CommId, History, Numbering, OpState};
+use collscope_model::job::{Call, CommId, History, Numbering, OpState};
 use collscope_model::{Job, WorkResult};
 
 use super::sequence::{Draft, Entry, Participant, Sequence, SequenceKind, index_of};
@@ -15,18 +15,28 @@ struct Holder {
     entries: Vec<Entry>,
     /// The starts of each persistent collective.
     starts: BTreeMap<u32, Vec<Entry>>,
+    finalize: Option<Entry>,
 }
 
 /// The sequences of all communicators that are in use.
 pub(super) fn gather(job: &Job, world_size: u32) -> Vec<Draft<'_>> {
     let mut holders: Vec<Vec<Holder>> = job.comms().iter().map(|_| Vec::new()).collect();
     for (rank, record) in job.ranks().iter().enumerate() {
-        let holder = |member| Holder { rank, member, entries: Vec::new(), starts: BTreeMap::new() };
+        let holder = |member| Holder {
+            rank,
+            member,
+            entries: Vec::new(),
+            starts: BTreeMap::new(),
+            finalize: None,
+        };
         let mut own: Vec<Holder> = (0..record.members.len() as u32).map(holder).collect();
         for (op, at) in record.ops.iter().zip(0..).filter(|(op, _)| !op.call.kind.is_p2p()) {
             let (holder, entry) =
                 (&mut own[op.member as usize], Entry { position: op.seq, op: at });
             match op.call.numbering {
+                Numbering::InOrder if op.call.own_name() == Some(Call::FINALIZE) => {
+                    holder.finalize = Some(entry);
+                }
                 Numbering::InOrder => holder.entries.push(entry),
                 Numbering::Persistent(of) => holder.starts.entry(of).or_default().push(entry),
                 Numbering::Unmatched => {}
@@ -41,7 +51,7 @@ pub(super) fn gather(job: &Job, world_size: u32) -> Vec<Draft<'_>> {
     for (mut holders, comm) in holders.into_iter().zip((0..).map(CommId)) {
         let in_use = holders.iter().any(|holder| {
             let progress = job.ranks()[holder.rank].members[holder.member as usize].progress;
-            !holder.entries.is_empty() || progress.enqueued > Some(0)
+            !holder.entries.is_empty() || holder.finalize.is_some() || progress.enqueued > Some(0)
         });
         if !in_use || (job.comm(comm).unidentified && !timed_out_together(job, &holders)) {
             continue;
@@ -57,6 +67,17 @@ pub(super) fn gather(job: &Job, world_size: u32) -> Vec<Draft<'_>> {
             drafts
                 .push((sequence(SequenceKind::Persistent(of)), listed.chain(unlisted()).collect()));
         }
+        if holders.iter().any(|holder| holder.finalize.is_some()) {
+            let listed = holders.iter().map(|holder| {
+                let entry = holder.finalize.map(|entry| Entry { position: 0, ..entry });
+                let mut participant =
+                    Participant::new(job, holder.rank, Some(holder.member), Vec::from_iter(entry));
+                // No ring can have lost a rank's last op.
+                participant.counted |= participant.history != History::Mentioned;
+                participant
+            });
+            drafts.push((sequence(SequenceKind::Finalize), listed.chain(unlisted()).collect()));
+        }
         let listed = holders.into_iter().map(|holder| with_counters(job, holder));
         drafts.push((sequence(SequenceKind::Collectives), listed.chain(unlisted()).collect()));
     }
@@ -66,10 +87,12 @@ pub(super) fn gather(job: &Job, world_size: u32) -> Vec<Draft<'_>> {
 fn with_counters(job: &Job, holder: Holder) -> Participant<'_> {
     let member = &job.ranks()[holder.rank].members[holder.member as usize];
     let mut participant = Participant::new(job, holder.rank, Some(holder.member), holder.entries);
-    participant.count(member.progress.enqueued);
+    let before_finalize = |count: u64| holder.finalize.map_or(count, |end| count.min(end.position));
+    participant.count(member.progress.enqueued.map(before_finalize));
     let only_unfinished = member.history == History::Unfinished && member.all_unfinished_listed;
     let oldest = participant.entries.first().filter(|_| only_unfinished);
-    let completed = member.progress.completed.or(oldest.map(|entry| entry.position));
+    let completed =
+        member.progress.completed.map(before_finalize).or(oldest.map(|entry| entry.position));
     participant.completed = participant.completed.max(completed.unwrap_or(0));
     participant
 }

@@ -155,6 +155,16 @@ impl<'a> Matching<'a> {
         })
     }
 
+    /// How many ranks of a sequence may have left no record.
+    pub fn absent_count(&self, sequence: usize) -> usize {
+        let size = match self.sequences[sequence].is_transfer() {
+            true => Some(2),
+            false => self.comm_of(sequence).size.map(|size| size as usize),
+        };
+        let lacking = size.map(|size| size.saturating_sub(self.participants_of(sequence).len()));
+        self.ranks_without_record.len().min(lacking.unwrap_or(usize::MAX))
+    }
+
     /// The ranks of a sequence that left no record, and whether they are certainly its ranks. If
     /// not, the sequence has or may have ranks that nobody names, and these are the candidates.
     pub fn absent_records(&self, sequence: usize) -> (Cow<'_, [u32]>, bool) {

@@ -10,6 +10,9 @@ pub enum SequenceKind {
     Collectives,
     /// The starts of one persistent collective, which the collective at this position set up.
     Persistent(u32),
+    /// The one call after which a rank issues nothing more. It stands apart, so that a rank that
+    /// makes it early lacks the others' collectives rather than differs from them.
+    Finalize,
     /// The messages from one rank of a communicator to another.
     Transfers {
         /// The sender's place in the communicator, where known.

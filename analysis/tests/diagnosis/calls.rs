@@ -2,7 +2,6 @@
 
 use collscope_analysis::diagnosis::{Verdict, check_calls};
 use collscope_model::OpKind;
-use collscope_model::job::Source;
 
 use crate::jobs::*;
 
@@ -52,11 +51,9 @@ fn a_gather_must_be_even_where_the_library_takes_one_size() {
         );
     }
     expect(&check_calls(&job.job()), Verdict::Healthy, &[], &[]);
-    job.ranks.iter_mut().for_each(|rank| rank.source = Source::CallLog);
-    expect(&check_calls(&job.job()), Verdict::Mismatch, &[1], &[]);
-    job.expect(Verdict::Healthy, &[], &[]);
-    job.ranks.iter_mut().for_each(|rank| rank.source = Source::RcclLog);
-    job.expect(Verdict::Mismatch, &[1], &[]);
+    let mut even = job.job().into_builder();
+    even.comm_mut(WORLD).even_gathers = true;
+    expect(&check_calls(&even.finish()), Verdict::Mismatch, &[1], &[]);
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn a_tag_finds_the_skipped_call_among_calls_of_equal_size() {
     job.op(0, WORLD, tagged("e1"), DONE);
     job.op(1, WORLD, tagged("e2"), DONE);
     job.op(0, WORLD, tagged("e2"), PENDING);
-    let text = job.expect(Verdict::MissingRank, &[1], &[]);
+    let text = job.expect(Verdict::MissingRank, &[], &[0, 1]);
     assert_says(&text, &["rank 1 skipped #1: reduce_scatter of 64 f32 [e1]"]);
 }
 
@@ -242,6 +242,11 @@ fn the_rank_that_did_not_dump_is_named_from_its_peer_s_file() {
     job.warm_up(WORLD, 3);
     job.op(0, WORLD, all_reduce(), PENDING);
     expect(&diagnose(&job.without(&[1])), Verdict::DeadRank, &[1], &[]);
+
+    // gloo leaves the same file when rank 0 sends too much.
+    let mut gloo = job.without(&[1]).into_builder();
+    gloo.comm_mut(WORLD).aborts_on_mismatch = true;
+    expect(&diagnose(&gloo.finish()), Verdict::DeadRank, &[], &[0, 1]);
 }
 
 /// pytorch/pytorch#125173.

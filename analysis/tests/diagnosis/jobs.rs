@@ -141,7 +141,9 @@ impl Script {
     /// Keeps only a rank's latest ops, numbering its transfers from there as a dump must.
     pub fn wrap(&mut self, rank: u32, kept: usize) {
         let record = &mut self.ranks[rank as usize];
-        record.ops.drain(..record.ops.len() - kept);
+        for lost in record.ops.drain(..record.ops.len() - kept) {
+            record.members[lost.member as usize].all_unfinished_listed &= lost.state.is_complete();
+        }
         for member in &mut record.members {
             (member.history, member.p2p_seq_exact) = (History::Window, false);
         }

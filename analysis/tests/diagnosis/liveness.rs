@@ -140,6 +140,28 @@ fn a_rank_that_drops_the_op_and_ends_is_dead() {
 }
 
 #[test]
+fn a_rank_that_drops_the_op_and_goes_on_is_named_and_the_op_shown() {
+    let mut job = started();
+    time_out(&mut job, 1..4);
+    job.timed(0, OpState::Ended(WorkResult::Unknown), 109.0, Some(111.0));
+    job.fate([0], Liveness::Alive, 2200.0);
+    let text = on_any_clocks(job, Verdict::MissingRank, &[0], &[]);
+    assert_says(&text, &["rank 0 dropped allreduce #10", "dropped_op: rank 0"]);
+}
+
+#[test]
+fn ranks_are_described_as_they_were_before_the_launcher_ended_them() {
+    for end in [Liveness::Silent, Liveness::Exited] {
+        let mut job = started();
+        time_out(&mut job, [0]);
+        [1, 2].into_iter().for_each(|rank| _ = job.timed(rank, ERROR, 112.0, Some(2150.0)));
+        job.fate(1..4, end, 2200.0);
+        let text = job.expect(Verdict::MissingRank, &[3], &[]);
+        assert_says(&text, &["ranks 1-2 have waited 2.04 s", "; was alive, and in no collective"]);
+    }
+}
+
+#[test]
 fn ops_dropped_without_a_result_are_not_health() {
     let mut job = started();
     for rank in 0..4 {
@@ -245,7 +267,7 @@ fn a_copy_of_a_record_from_earlier_in_the_run_does_not_look_like_a_death() {
     job.fate(0..4, Liveness::Exited, 110.0);
     job.ranks[1].ops.truncate(4);
     job.fate([1], Liveness::Silent, 41.0);
-    assert_says(&on_any_clocks(job, Verdict::Healthy, &[], &[]), &["stale_record: rank 1"]);
+    assert_says(&on_any_clocks(job, Verdict::Inconclusive, &[], &[]), &["stale_record: rank 1"]);
 }
 
 #[test]

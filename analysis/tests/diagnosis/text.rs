@@ -10,7 +10,10 @@ fn skipped() -> Script {
     let mut job = Script::new(4);
     let dp = job.comm("dp", 0..4);
     job.warm_up(dp, 7);
-    (0..3).for_each(|rank| job.op(rank, dp, at_line(all_reduce(), 88), PENDING).begin = ms(5.0));
+    for rank in 0..3 {
+        let op = job.op(rank, dp, at_line(all_reduce(), 88), PENDING);
+        (op.begin, op.step) = (ms(5.0), Some(41));
+    }
     job.fate(0..4, Liveness::Alive, 2005.0);
     job
 }
@@ -21,6 +24,8 @@ fn the_text_leads_with_the_answer() {
 missing_rank: rank 3 never issued allreduce #7 on \"dp\" (4 ranks)
   ranks 0-2 have waited 2.00 s at train.py:88
   rank 3 (node1, pid 4103) last finished allreduce #6 on \"dp\"; alive, and in no collective
+  it began at 2025-06-15 15:06:40 UTC, in step 41
+next: look at the stack and the log of rank 3, to see what follows the last op
 ";
     assert_eq!(diagnose(&skipped().job()).to_string(), expected);
 }
@@ -34,7 +39,9 @@ fn the_json_names_the_culprits_and_their_hosts() {
     assert_eq!(json["culprit_hosts"], serde_json::json!(["node1"]));
     let finding = &json["findings"][0];
     assert_eq!((&finding["kind"], &finding["comm"]), (&"missing_rank".into(), &"dp".into()));
-    assert_eq!(finding["seq"], 7);
+    assert_eq!((&finding["seq"], &finding["step"]), (&7.into(), &41.into()));
+    assert_eq!(finding["began_at"], "2025-06-15T15:06:40Z");
+    assert_eq!(json["assumptions"], serde_json::json!([]));
 }
 
 #[test]
@@ -78,9 +85,9 @@ fn each_side_shows_its_stack_from_the_caller_of_pytorch() {
 
 #[test]
 fn names_from_the_input_cannot_drive_the_terminal() {
-    let mut job = Script::new(2);
-    let comm = job.comm("\x1b[2J\nhealthy", 0..2);
-    job.op(0, comm, all_reduce(), PENDING);
+    let mut job = Script::new(3);
+    let comm = job.comm("\x1b[2J\nhealthy", 0..3);
+    job.each([0, 2], comm, all_reduce(), PENDING);
     let text = job.expect(Verdict::MissingRank, &[1], &[]);
     assert!(!text.contains('\x1b') && !text.contains("\nhealthy"), "{text}");
 }

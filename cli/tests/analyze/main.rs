@@ -32,7 +32,9 @@ fn answer(path: &Path) -> Value {
 #[test]
 fn every_case_gets_its_known_answer() {
     let mut inputs = 0;
-    for set in ["torch-2.16-gloo", "torch-2.9-gloo", "logs-synthetic"] {
+    for set in
+        ["torch-2.16-gloo", "torch-2.9-gloo", "logs-synthetic", "short-rings", "torch-behaviour"]
+    {
         for case in fs::read_dir(data(set)).unwrap().map(|entry| entry.unwrap().path()) {
             let expect: Value =
                 serde_json::from_slice(&fs::read(case.join("expect.json")).unwrap()).unwrap();

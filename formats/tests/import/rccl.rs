@@ -181,5 +181,5 @@ fn a_destroy_that_may_not_have_returned_proves_nothing() {
     );
     let job = folder.file("run.77.b", [init_dev(0xa0, 2, 1), destroy].concat()).load();
     assert_eq!(ops(&job, 0), ["0xb allreduce#0 5 f32 sum unknown"]);
-    assert_eq!(verdict(&job), "missing_rank [1]");
+    assert_eq!(verdict(&job), "missing_rank []");
 }

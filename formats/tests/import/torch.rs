@@ -197,7 +197,7 @@ fn a_rank_that_never_used_a_group_has_issued_nothing_in_it() {
     let job =
         Folder::new().file("0", first.to_string()).file("1", dump(&[world]).to_string()).load();
     assert_eq!(progress(&job, 1, "1"), (Some(0), Some(0)));
-    assert_eq!(verdict(&job), "missing_rank [1]");
+    assert_eq!(verdict(&job), "missing_rank []");
 }
 
 #[test]

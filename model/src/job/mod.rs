@@ -51,6 +51,8 @@ pub struct Comm {
     pub unidentified: bool,
     /// A gather or scatter has the same size on all its ranks.
     pub even_gathers: bool,
+    /// Its library aborts a rank that is sent more than it expects, and that rank leaves no file.
+    pub aborts_on_mismatch: bool,
     /// MPI's rules hold. Messages pair in order per tag, a receive may be larger than its message,
     /// a finished send may only have been buffered, `u8` stands for the bytes of any datatype, and
     /// ops do not queue behind each other.

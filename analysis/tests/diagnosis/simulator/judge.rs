@@ -18,12 +18,13 @@ impl Case {
             // Then it must be the only rank that is unaccounted for.
             let alone =
                 observer.lost == [rank] && observer.early.is_empty() && self.faulty == [rank];
-            let finishes = self.program.steps.len() > 2 && observer.style != Style::Log;
+            let finishes =
+                self.program.steps.len() > 2 && observer.style != Style::Log && !self.part_way;
             return self.fault == Fault::Kill && alone && finishes && self.is_awaited(rank);
         }
         match self.fault {
             Fault::None | Fault::Network => false,
-            Fault::Stop | Fault::Exit => self.is_idle(rank) && self.is_awaited(rank),
+            Fault::Stop | Fault::Exit => self.is_missed(rank),
             Fault::Kill => self.run.deaths.contains_key(&rank) && self.is_awaited(rank),
             Fault::Stall => {
                 self.is_passed(rank) && (observer.style == Style::Own || self.is_awaited(rank))
@@ -32,7 +33,7 @@ impl Case {
             Fault::Differ | Fault::Skip | Fault::Extra | Fault::Swap => {
                 self.is_outvoted(rank)
                     || self.is_alone_in_a_cycle(rank)
-                    || (self.is_idle(rank) && self.is_awaited(rank) && self.all_agreed())
+                    || (self.is_missed(rank) && self.all_agreed())
             }
         }
     }
@@ -77,11 +78,36 @@ impl Case {
             && match self.observer.style {
                 Style::Own => {
                     later.filter(|&l| steps[l].comm == steps[at].comm).count() <= self.observer.ring
+                        || times[at].ended.is_none()
                 }
                 Style::Dump => later.count() <= self.observer.ring,
                 Style::Unfinished => times[at].ended.is_none(),
                 Style::Log => true,
             }
+    }
+
+    /// Whether a rank's record holds one of its unfinished calls, or has a counter that shows it.
+    fn shows(&self, rank: usize, at: usize) -> bool {
+        let steps = &self.program.steps[rank];
+        self.holds(rank, at)
+            || steps.iter().all(|step| step.comm != steps[at].comm || !step.call.kind.is_p2p())
+    }
+
+    /// Whether a rank is in no op and awaited. If only one rank waits, and in its last call, that
+    /// call may as well be one too many, unless a heartbeat shows that the other never finished.
+    fn is_missed(&self, rank: usize) -> bool {
+        let stuck: Vec<(usize, usize)> =
+            self.witnesses().flat_map(|w| self.run.stuck_in(w).map(move |at| (w, at))).collect();
+        let is_last = |(w, at): (usize, usize)| {
+            self.run.times[w].get(at + 1).is_none_or(|next| next.issued.is_none())
+        };
+        let lives_on = self.observer.style == Style::Own && self.fault == Fault::Stop;
+        let one_against_one = matches!(stuck[..], [only] if is_last(only)) && !lives_on;
+        // In a log, a rank that waits for one whose lines are lost looks as if it had stopped.
+        let may_be_held = self.observer.style == Style::Log
+            && self.fault != Fault::Exit
+            && !self.observer.lost.is_empty();
+        self.is_idle(rank) && self.is_awaited(rank) && !one_against_one && !may_be_held
     }
 
     fn is_idle(&self, rank: usize) -> bool {
@@ -99,7 +125,9 @@ impl Case {
             let own = self.run.meetings[&key].iter().find(|part| part.0 == rank);
             let own = own.map(|part| self.run.times[rank][part.1]).unwrap_or_default();
             let dead = self.run.deaths.contains_key(&rank);
-            belongs && if dead { own.ended.is_none() } else { own.started.is_none() }
+            belongs
+                && self.shows(waiter, at)
+                && if dead { own.ended.is_none() } else { own.started.is_none() }
         })
     }
 
@@ -108,13 +136,18 @@ impl Case {
     }
 
     /// Whether witnesses finished the op that a rank is stuck in, no fewer than are stuck there.
+    /// A peer whose record is lost may have died part-way, which leaves the same records.
     fn is_passed(&self, rank: usize) -> bool {
         self.run.stuck_in(rank).any(|at| {
             let parts = &self.run.meetings[&self.run.keys[rank][at]];
             let ended = |&&(rank, at): &&(usize, usize)| self.run.times[rank][at].ended.is_some();
             let finished =
                 parts.iter().filter(ended).filter(|part| self.is_witness(part.0)).count();
+            let seen =
+                |part: &(usize, usize)| self.is_witness(part.0) || self.faulty.contains(&part.0);
             finished >= parts.len() - parts.iter().filter(ended).count()
+                && parts.iter().all(seen)
+                && self.shows(rank, at)
         })
     }
 

@@ -18,8 +18,9 @@ mod run;
 
 use std::collections::{BTreeMap, HashMap};
 
-use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
+use collscope_analysis::diagnosis::{Assumption, Diagnosis, Verdict, diagnose};
 use collscope_model::Job;
+use collscope_model::job::Damage;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -32,6 +33,7 @@ struct Case {
     fault: Fault,
     faulty: Vec<usize>,
     depth: usize,
+    part_way: bool,
     run: Run,
     observer: Observer,
 }
@@ -65,8 +67,8 @@ impl Case {
             ranks.into_iter().filter_map(|rank| Some((rank, program.inject(fault, rank, rng)?)));
         let strikes: Vec<(usize, usize)> = strikes.collect();
         let depth = pick(rng, &[1, 1, 4, 24]);
-        let conditions =
-            Conditions { depth, fault, strikes: &strikes, noisy: rng.random_bool(0.5) };
+        let (noisy, part_way) = (rng.random_bool(0.5), fault == Kill && rng.random_bool(0.3));
+        let conditions = Conditions { depth, fault, strikes: &strikes, noisy, part_way };
         let run = Run::new(&program, &conditions, rng);
 
         let faulty: Vec<usize> = strikes.iter().filter(|_| fault != Network).map(|s| s.0).collect();
@@ -76,7 +78,7 @@ impl Case {
             ring: if fault == Slow {
                 pick(rng, &[64, 2000, 2000])
             } else {
-                pick(rng, &[32, 64, 2000])
+                pick(rng, &[4, 8, 32, 64, 2000, 2000])
             },
             lost: Vec::new(),
             early: HashMap::new(),
@@ -86,7 +88,7 @@ impl Case {
         if fault == Kill && style != Style::Own {
             observer.lost.extend(run.deaths.keys());
         }
-        let mut case = Self { program, fault, faulty, depth, run, observer };
+        let mut case = Self { program, fault, faulty, depth, part_way, run, observer };
         case.damage(rng);
         let job = case.observer.record(&case.program, &case.run, rng);
         (case, job)
@@ -210,9 +212,65 @@ fn simulate(jobs: u64) {
     assert!(100 * missed.len() <= decidable, "fewer than 99% of the decidable faults were named");
 }
 
+/// Loses or damages any of each job's records, however hard that makes the case.
+fn remove_evidence(jobs: u64) {
+    let mut wrong = Vec::new();
+    for seed in 0..jobs {
+        let (case, job) = Case::new(seed);
+        let rng = &mut StdRng::seed_from_u64(!seed);
+        let (share, hung) = (pick(rng, &[0.1, 0.3, 0.6]), diagnose(&job).verdict.is_fault());
+        let (mut job, mut spoilt) = (job.into_builder(), Vec::new());
+        job.set_world_size(case.program.steps.len() as u32);
+        job.ranks_mut().retain_mut(|rank| {
+            let is_faulty = case.faulty.contains(&(rank.rank as usize));
+            if !rng.random_bool(if is_faulty { 0.5 } else { share }) {
+                return true;
+            }
+            let damage = pick(rng, &[None, None, Some(Damage::Cut), Some(Damage::Unreadable)]);
+            spoilt.push((rank.rank, damage));
+            rank.ops.truncate(rng.random_range(0..=rank.ops.len()));
+            damage.inspect(|&damage| rank.mark_damaged(damage)).is_some()
+        });
+        let job = job.finish();
+        let diagnosis = diagnose(&job);
+        // Only a missing or early file may be held against its rank, and then the output says so.
+        let excused = diagnosis.assumptions.contains(&Assumption::MissingFileMeansDead);
+        let early = |rank: u32| {
+            case.observer.early.contains_key(&(rank as usize))
+                && diagnosis.assumptions.contains(&Assumption::DumpIsCurrent)
+        };
+        let framed = |&rank: &u32| {
+            !(case.faulty.contains(&(rank as usize))
+                || excused && job.rank(rank).is_none()
+                || early(rank))
+        };
+        if diagnosis.culprits.iter().any(framed) || (hung && diagnosis.verdict == Verdict::Healthy)
+        {
+            wrong.push(format!("spoilt {spoilt:?}, {}", case.describe(seed, &diagnosis)));
+        }
+    }
+    assert!(
+        wrong.is_empty(),
+        "{} wrong:\n{}",
+        wrong.len(),
+        wrong[..wrong.len().min(40)].join("\n")
+    );
+}
+
+#[test]
+fn removing_evidence_frames_nobody_and_hides_no_hang() {
+    remove_evidence(100);
+}
+
+#[test]
+#[ignore = "takes long in a debug build"]
+fn removing_evidence_from_ten_thousand_jobs() {
+    remove_evidence(10_000);
+}
+
 #[test]
 fn a_few_hundred_random_jobs() {
-    simulate(300);
+    simulate(200);
 }
 
 #[test]

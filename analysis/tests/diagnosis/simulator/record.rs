@@ -231,10 +231,14 @@ impl Observer {
             let member = &mut record.members[op.member as usize];
             held[op.member as usize] += 1;
             let (keep, history) = match self.style {
-                Style::Own => (held[op.member as usize] <= self.ring, History::Window),
+                Style::Own => (
+                    held[op.member as usize] <= self.ring || !op.state.is_complete(),
+                    History::Window,
+                ),
                 Style::Dump => (kept.len() < self.ring, History::Window),
                 _ => (!op.state.is_complete(), History::Unfinished),
             };
+            member.all_unfinished_listed &= keep || op.state.is_complete();
             if keep { kept.push(op) } else { member.history = history }
         }
         record.ops = kept.into_iter().rev().collect();

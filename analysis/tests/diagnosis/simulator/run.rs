@@ -42,6 +42,8 @@ pub struct Conditions<'c> {
     pub strikes: &'c [(usize, usize)],
     /// Now and then any rank is very late.
     pub noisy: bool,
+    /// A rank that is killed inside an op has done its part for all its peers but one.
+    pub part_way: bool,
 }
 
 /// Whether two calls that meet can work together.
@@ -168,6 +170,12 @@ impl Run {
         let struck = |part: &(usize, usize)| conditions.strikes.contains(part);
         match conditions.fault {
             Fault::Stall | Fault::Kill if struck(&(rank, at)) => return None,
+            Fault::Kill if conditions.part_way && parts.len() > 2 => {
+                let next = parts.iter().zip(parts.iter().cycle().skip(1));
+                if next.into_iter().any(|(dead, victim)| struck(dead) && victim.0 == rank) {
+                    return None;
+                }
+            }
             Fault::Network | Fault::Kill if parts.iter().any(struck) => return None,
             _ => {}
         }

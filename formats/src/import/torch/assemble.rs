@@ -132,6 +132,7 @@ fn note_group(
         None => job.comm(library, &group.pg_id.unwrap_or(0).to_string()),
     };
     let (comm, facts) = (job.comm_mut(id), facts.entry(id).or_default());
+    comm.aborts_on_mismatch = library == "gloo";
     if comm.name.is_none() {
         comm.name = group.desc.clone().filter(|desc| !matches!(&**desc, "" | "undefined"));
     }

@@ -6,10 +6,10 @@
 use collscope_model::job::{OpRecord, Time};
 use rustc_hash::FxHashMap;
 
-use super::index::{Index, Seat, synchronises};
+use crate::matching::{Matching, Participant, synchronises};
 
-pub(super) const MILLISECOND: i64 = 1_000_000;
-pub(super) const SECOND: i64 = 1_000 * MILLISECOND;
+pub(crate) const MILLISECOND: i64 = 1_000_000;
+pub(crate) const SECOND: i64 = 1_000 * MILLISECOND;
 
 /// How many shared ops an offset is the median of.
 const ANCHORS: usize = 7;
@@ -18,7 +18,7 @@ const SEARCHED: usize = 256;
 /// How many of a communicator's ranks the others are compared with at most.
 const TRIES: u8 = 4;
 
-pub(super) struct Clocks {
+pub(crate) struct Clocks {
     /// What to add to each rank's times; `None` if nothing ties its clock to the others.
     offsets: Vec<Option<i64>>,
     /// How far apart two moments must be for their order to be certain.
@@ -26,8 +26,8 @@ pub(super) struct Clocks {
 }
 
 impl Clocks {
-    pub fn new(index: &Index) -> Self {
-        let ranks = index.job.ranks();
+    pub fn new(matching: &Matching) -> Self {
+        let ranks = matching.job.ranks();
         let mut by_host: FxHashMap<&str, Vec<usize>> = FxHashMap::default();
         for (at, rank) in ranks.iter().enumerate() {
             if let Some(host) = &rank.host {
@@ -40,11 +40,14 @@ impl Clocks {
         }
 
         let mut offsets = vec![None; ranks.len()];
-        let mut tries = vec![TRIES; index.lanes.len()];
-        let anchored = |seat: &&Seat| anchors(seat).next().is_some();
-        let widest =
-            index.seats.iter().filter(anchored).max_by_key(|seat| index.seats_of(seat.lane).len());
-        let start = widest.map_or(0, |seat| seat.rank);
+        let mut tries = vec![TRIES; matching.sequences.len()];
+        let anchored = |participant: &&Participant| anchors(participant).next().is_some();
+        let widest = matching
+            .participants
+            .iter()
+            .filter(anchored)
+            .max_by_key(|participant| matching.participants_of(participant.sequence).len());
+        let start = widest.map_or(0, |participant| participant.rank);
         let mut queue = std::collections::VecDeque::from([(start, 0i64)]);
         while let Some((rank, offset)) = queue.pop_front() {
             if offsets[rank].is_some() {
@@ -53,20 +56,22 @@ impl Clocks {
             let on_host = ranks[rank].host.as_deref().and_then(|host| by_host.remove(host));
             for rank in on_host.unwrap_or_else(|| vec![rank]) {
                 offsets[rank] = Some(offset);
-                for known in index.collective_seats(rank).map(|seat| &index.seats[seat]) {
-                    if tries[known.lane] == 0 || !anchored(&known) {
+                for known in
+                    matching.participations(rank).iter().map(|&id| &matching.participants[id])
+                {
+                    if tries[known.sequence] == 0 || !anchored(&known) {
                         continue;
                     }
                     let mut linked = 0;
-                    for other in index.seats_of(known.lane) {
+                    for other in matching.participants_of(known.sequence) {
                         if let Some(ahead) = difference(known, other) {
                             queue.push_back((other.rank, offset.saturating_add(ahead)));
                             linked += 1;
                         }
                     }
                     // A stale record shares ops with few; a better one may yet link the rest.
-                    let most = 2 * linked > index.seats_of(known.lane).len();
-                    tries[known.lane] = if most { 0 } else { tries[known.lane] - 1 };
+                    let most = 2 * linked > matching.participants_of(known.sequence).len();
+                    tries[known.sequence] = if most { 0 } else { tries[known.sequence] - 1 };
                 }
             }
         }
@@ -83,7 +88,7 @@ impl Clocks {
 const LIMIT: i64 = 4_000_000_000 * SECOND / 2;
 
 /// A time on its own rank's clock, counted from 2033 so that it stays within [`LIMIT`].
-pub(super) fn nanoseconds(time: Time) -> i64 {
+pub(crate) fn nanoseconds(time: Time) -> i64 {
     time.unix_ns().min(2 * LIMIT as u64) as i64 - LIMIT
 }
 
@@ -91,15 +96,20 @@ fn end_of(op: &OpRecord) -> Option<i64> {
     op.end.filter(|_| op.state.is_complete() && synchronises(&op.call)).map(nanoseconds)
 }
 
-/// (position, end) of a seat's latest ops that can serve to compare clocks.
-fn anchors<'s>(seat: &'s Seat) -> impl Iterator<Item = (u64, i64)> + 's {
-    let completed = &seat.ops[..seat.ops.len() - seat.ops_from(seat.completed).len()];
-    let latest = completed.iter().rev().take(SEARCHED).map(|&op| seat.op(op));
-    latest.filter_map(|op| Some((seat.position(op), end_of(op)?)))
+/// (position, end) of a participant's latest ops that can serve to compare clocks.
+fn anchors<'s>(participant: &'s Participant) -> impl Iterator<Item = (u64, i64)> + 's {
+    let completed = participant
+        .entries
+        .iter()
+        .rev()
+        .skip(participant.entries_from(participant.completed).len());
+    completed
+        .take(SEARCHED)
+        .filter_map(|entry| Some((entry.position, end_of(participant.op(entry))?)))
 }
 
-/// How far one seat's clock is ahead of another's.
-fn difference(one: &Seat, other: &Seat) -> Option<i64> {
+/// How far one participant's clock is ahead of another's.
+fn difference(one: &Participant, other: &Participant) -> Option<i64> {
     let shorter_first = one.completed <= other.completed;
     let (short, long) = if shorter_first { (one, other) } else { (other, one) };
     let shared = anchors(short).take(ANCHORS);

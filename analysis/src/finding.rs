@@ -6,7 +6,7 @@ use collscope_model::Job;
 use collscope_model::text::printable;
 use serde::{Serialize, Serializer};
 
-use super::words;
+use crate::{sorted, words};
 
 /// How many findings the text shows. The JSON has them all.
 const FINDINGS_SHOWN: usize = 5;
@@ -96,6 +96,10 @@ pub enum FindingKind {
     LibraryError,
     /// Calls are in an order that deadlocks unless they run at the same time.
     RiskyOrder,
+    /// Records are damaged, or had no room for some ops or communicators.
+    IncompleteRecord,
+    /// Ranks dropped ops before they had finished.
+    DroppedOp,
 }
 
 impl FindingKind {
@@ -111,6 +115,8 @@ impl FindingKind {
             Self::NoHeartbeat => "no_heartbeat",
             Self::LibraryError => "library_error",
             Self::RiskyOrder => "risky_order",
+            Self::IncompleteRecord => "incomplete_record",
+            Self::DroppedOp => "dropped_op",
         }
     }
 }
@@ -118,6 +124,53 @@ impl FindingKind {
 impl From<Verdict> for FindingKind {
     fn from(verdict: Verdict) -> Self {
         Self::Verdict(verdict)
+    }
+}
+
+/// Something that a finding rests on and that the records do not prove.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Assumption {
+    /// A dump that has no time was taken after the job had stopped.
+    DumpIsCurrent,
+    /// An op that a dump neither lists nor counts was never issued.
+    DumpListsOnlyUnfinished,
+    /// A log was not cut off while the job went on.
+    LogIsComplete,
+    /// A rank that left no file died, and the file was not merely lost.
+    MissingFileMeansDead,
+    /// Where ranks differ, the larger side is right.
+    MajorityIsRight,
+    /// Each rank ran its calls one after the other.
+    CallsRunInOrder,
+    /// Sends and receives whose oldest are lost pair up as those that are left suggest.
+    TransfersLineUp,
+}
+
+impl Assumption {
+    /// The name used in output.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DumpIsCurrent => "dump_is_current",
+            Self::DumpListsOnlyUnfinished => "dump_lists_only_unfinished",
+            Self::LogIsComplete => "log_is_complete",
+            Self::MissingFileMeansDead => "missing_file_means_dead",
+            Self::MajorityIsRight => "majority_is_right",
+            Self::CallsRunInOrder => "calls_run_in_order",
+            Self::TransfersLineUp => "transfers_line_up",
+        }
+    }
+
+    fn meaning(self) -> &'static str {
+        match self {
+            Self::DumpIsCurrent => "the dumps were taken after the job had stopped",
+            Self::DumpListsOnlyUnfinished => "an op that a dump does not list was never issued",
+            Self::LogIsComplete => "the log was not cut off while the job went on",
+            Self::MissingFileMeansDead => "a rank that left no file died; the file was not lost",
+            Self::MajorityIsRight => "the majority is right",
+            Self::CallsRunInOrder => "each rank ran its calls one after the other",
+            Self::TransfersLineUp => "sends and receives pair up as the latest ones suggest",
+        }
     }
 }
 
@@ -136,7 +189,7 @@ macro_rules! shown_by_name {
         }
     )+};
 }
-shown_by_name!(Verdict, FindingKind);
+shown_by_name!(Verdict, FindingKind, Assumption);
 
 /// One thing that the records show.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -158,10 +211,18 @@ pub struct Finding {
     pub comm_name: Option<String>,
     /// The op's number as the summary gives it, if it is about one.
     pub seq: Option<u64>,
+    /// What it rests on that the records do not prove.
+    pub assumptions: Vec<Assumption>,
+    /// When ranks began to wait in the op, in RFC 3339 form, by their own clocks.
+    pub began_at: Option<String>,
+    /// The training step that the op belongs to.
+    pub step: Option<u32>,
+    /// The one thing to do about it first.
+    pub next_action: Option<String>,
 }
 
 impl Finding {
-    pub(super) fn new(kind: impl Into<FindingKind>, summary: String) -> Self {
+    pub(crate) fn new(kind: impl Into<FindingKind>, summary: String) -> Self {
         Self {
             kind: kind.into(),
             summary,
@@ -171,24 +232,28 @@ impl Finding {
             comm: None,
             comm_name: None,
             seq: None,
+            assumptions: Vec::new(),
+            began_at: None,
+            step: None,
+            next_action: None,
         }
     }
 
-    pub(super) fn is_fault(&self) -> bool {
+    pub(crate) fn is_fault(&self) -> bool {
         matches!(self.kind, FindingKind::Verdict(verdict) if verdict.is_fault())
     }
 
-    pub(super) fn blaming(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
+    pub(crate) fn blaming(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
         self.culprits = sorted(ranks);
         self
     }
 
-    pub(super) fn suspecting(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
+    pub(crate) fn suspecting(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
         self.suspects = sorted(ranks);
         self
     }
 
-    pub(super) fn with(mut self, details: impl IntoIterator<Item = String>) -> Self {
+    pub(crate) fn with(mut self, details: impl IntoIterator<Item = String>) -> Self {
         self.details.extend(details);
         self
     }
@@ -216,6 +281,8 @@ pub struct Diagnosis {
     pub suspects: Vec<u32>,
     /// The culprits' hosts, where known, sorted.
     pub culprit_hosts: Vec<String>,
+    /// What the verdict rests on that the records do not prove, sorted.
+    pub assumptions: Vec<Assumption>,
     /// Never empty. The first states the verdict.
     pub findings: Vec<Finding>,
     /// The ops that ranks are stuck in, sorted.
@@ -225,15 +292,7 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     /// The first of `causes` gives the verdict, and all of them the culprits. `notes` blame nobody.
-    pub(super) fn new(job: &Job, mut causes: Vec<Finding>, mut notes: Vec<Finding>) -> Self {
-        let identified = |&rank: &u32| job.rank(rank).is_none_or(|rank| rank.identified);
-        let mut named =
-            causes.iter().flat_map(|cause| cause.culprits.iter().chain(&cause.suspects));
-        if !named.all(identified) {
-            let summary = "the input does not say which rank is which".to_owned();
-            notes.splice(..0, causes);
-            causes = vec![Finding::new(Verdict::Inconclusive, summary).with(words::advice(job))];
-        }
+    pub(crate) fn new(job: &Job, mut causes: Vec<Finding>, mut notes: Vec<Finding>) -> Self {
         let verdict = match causes.first().map(|cause| cause.kind) {
             Some(FindingKind::Verdict(verdict)) => verdict,
             _ => Verdict::Inconclusive,
@@ -242,6 +301,7 @@ impl Diagnosis {
         let mut suspects = sorted(causes.iter().flat_map(|cause| &cause.suspects).copied());
         suspects.retain(|rank| culprits.binary_search(rank).is_err());
         let hosts = sorted(culprits.iter().filter_map(|&rank| job.rank(rank)?.host.as_deref()));
+        let assumptions = sorted(causes.iter().flat_map(|cause| &cause.assumptions).copied());
         for note in &mut notes {
             note.suspects = sorted(note.culprits.drain(..).chain(note.suspects.iter().copied()));
         }
@@ -251,6 +311,7 @@ impl Diagnosis {
             culprits,
             suspects,
             culprit_hosts: hosts.into_iter().map(str::to_owned).collect(),
+            assumptions,
             findings: causes,
             stuck: Vec::new(),
         }
@@ -285,6 +346,12 @@ impl fmt::Display for Diagnosis {
         if !self.culprit_hosts.is_empty() && self.culprits.len() > 1 {
             writeln!(f, "culprits' hosts: {}", printable(&words::list(&self.culprit_hosts, 8)))?;
         }
+        for assumption in &self.assumptions {
+            writeln!(f, "assumed: {}", assumption.meaning())?;
+        }
+        if let Some(action) = &first.next_action {
+            writeln!(f, "next: {}", printable(action))?;
+        }
         Ok(())
     }
 }
@@ -292,12 +359,4 @@ impl fmt::Display for Diagnosis {
 fn write_finding(f: &mut fmt::Formatter<'_>, lead: &str, of: &Finding, most: usize) -> fmt::Result {
     writeln!(f, "{lead}{}: {}", of.kind, printable(&of.summary))?;
     of.details.iter().take(most).try_for_each(|line| writeln!(f, "  {}", printable(line)))
-}
-
-/// Sorted, and each once.
-pub(super) fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut items: Vec<T> = items.into_iter().collect();
-    items.sort_unstable();
-    items.dedup();
-    items
 }

@@ -1,0 +1,208 @@
+//! Roots at ops that wait for no rank: some ranks finished them, all entered them, or the records
+//! do not say.
+
+use collscope_model::job::{Liveness, OpRecord, Wait};
+
+use super::clue::Clue;
+use super::root::{Root, RootKind, Subject};
+use crate::diagnosis::bounds::Currency;
+use crate::diagnosis::graph::{Graph, OpenOp, Role, Waiter};
+use crate::diagnosis::timeline::timed_out;
+use crate::finding::Assumption;
+use crate::matching::synchronises;
+use crate::sorted;
+
+pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
+    let held = held_by_other_ops(graph);
+    let mut roots: Vec<Root> = graph.stuck().flat_map(|(id, _)| stalls(graph, id, &held)).collect();
+    let (full, rest): (Vec<_>, Vec<_>) = graph.ends().partition(|(_, op)| is_full(graph, op));
+    // An error spreads to ops that have nothing to do with its cause.
+    let spread = graph.evidence.timeline.began_with_an_error() && !rest.is_empty();
+    for (id, op) in full.into_iter().filter(|_| !graph.ranks.moving) {
+        let exact = op
+            .place()
+            .is_some_and(|(sequence, _)| graph.evidence.matching.sequences[sequence].exact);
+        let oldest = |rank: usize| graph.waits[rank].first() == Some(&id) && !held[rank];
+        let on_its_own = exact && !spread && op.waiters().all(oldest);
+        let kind = if on_its_own { RootKind::AllEntered } else { RootKind::AllEnteredAmongOthers };
+        let ranks = Clue::find(graph, op).map(|clue| clue.1).unwrap_or_default();
+        roots.push(Root::new(kind, Subject::Op(id), ranks, false));
+    }
+    roots.extend(unseen(graph, &rest));
+    roots
+}
+
+/// Whether an op may show as open only because another that its rank waits for is. The transfers
+/// of a batch end together, and so do the ops of one `MPI_Waitall`.
+fn ends_with_others(waiter: &Waiter) -> bool {
+    waiter.op().is_some_and(|op| op.call.kind.is_p2p() || op.wait != Wait::Unstated)
+}
+
+/// The ranks that wait for another rank, or share such an op with a rank that does.
+fn held_by_other_ops(graph: &Graph) -> Vec<bool> {
+    let leads_on =
+        |&id: &usize| !graph.ops[id].blockers.is_empty() || graph.ops[id].unaccounted() > 0;
+    let mut held: Vec<bool> =
+        graph.waits.iter().map(|waits| waits.len() > 1 && waits.iter().any(leads_on)).collect();
+    let mut work: Vec<usize> = (0..held.len()).filter(|&rank| held[rank]).collect();
+    let mut seen = vec![false; graph.ops.len()];
+    while let Some(rank) = work.pop() {
+        for &id in graph.waits[rank].iter().filter(|&&id| !std::mem::replace(&mut seen[id], true)) {
+            let sharing = graph.ops[id].inside.iter().filter(|waiter| ends_with_others(waiter));
+            work.extend(
+                sharing
+                    .map(|waiter| waiter.rank)
+                    .filter(|&rank| !std::mem::replace(&mut held[rank], true)),
+            );
+        }
+    }
+    held
+}
+
+/// The ranks that are left in an op that others finished, by how well their records show it.
+fn stalls<'a>(graph: &Graph, id: usize, held: &[bool]) -> Vec<Root<'a>> {
+    let (evidence, op) = (graph.evidence, &graph.ops[id]);
+    let died = op.waiters().any(|rank| graph.roles[rank] == Role::Dead);
+    if op.finished.is_empty() || !op.blockers.is_empty() || died {
+        return Vec::new();
+    }
+    let begun =
+        |&rank: &usize| evidence.timeline.clocks.moment(rank, op.op_of(evidence, rank)?.begin);
+    let all_came = op.finished.iter().filter_map(begun).max();
+    let inside = op.inside.iter().filter(|waiter| !(held[waiter.rank] && ends_with_others(waiter)));
+    let inside: Vec<_> =
+        inside.map(|waiter| (stall(graph, waiter.rank, waiter.op(), all_came), waiter)).collect();
+
+    let kinds = [
+        RootKind::Stalled,
+        RootKind::StalledUntimed,
+        RootKind::StalledIfCurrent,
+        RootKind::FailedAlone,
+    ];
+    let roots = kinds.into_iter().filter_map(|kind| {
+        let stuck = || inside.iter().filter(|stall| stall.0 == Some(kind)).map(|stall| stall.1);
+        let all = evidence.matching.globals(stuck().map(|waiter| waiter.rank));
+        // A dump without a time shows a stall only if the peers went on and came to wait for its rank.
+        let awaited = stuck().any(|waiter| !graph.awaited_by[waiter.rank].is_empty());
+        let undated = matches!(kind, RootKind::StalledUntimed | RootKind::StalledIfCurrent);
+        let shown = !undated || (awaited && !graph.ranks.moving);
+        // When most are stuck, a rank that died part-way and left no record explains it better.
+        if all.is_empty() || !shown || (all.len() > op.finished.len() && op.absent_records > 0) {
+            return None;
+        }
+        let undated = undated.then_some(Assumption::DumpIsCurrent);
+        if op.unaccounted() > 0 {
+            let lost = evidence.matching.globals(op.unknown.iter().copied());
+            let ranks =
+                sorted(all.into_iter().chain(lost).chain(op.ranks_without_record(evidence).0));
+            return Some(
+                Root::new(RootKind::StalledOrLost, Subject::Op(id), ranks, false).assuming(undated),
+            );
+        }
+        // A rank that waits on another stuck one is its victim.
+        let is_victim = |waiter: &&Waiter| {
+            let peer = waiter.op().and_then(|own| op.named_peer(evidence, own));
+            peer.is_some_and(|peer| all.binary_search(&peer).is_ok())
+        };
+        let named = evidence
+            .matching
+            .globals(stuck().filter(|waiter| !is_victim(waiter)).map(|waiter| waiter.rank));
+        let named = if named.is_empty() { all } else { named };
+        // A broadcast passes through ranks, so one that stalls holds up all behind it.
+        let independent = op.sample.is_none_or(|(_, op)| synchronises(&op.call));
+        let decided = named.len() == 1 || (independent && named.len() <= op.finished.len());
+        Some(Root::new(kind, Subject::Op(id), named, decided).assuming(undated))
+    });
+    roots.collect()
+}
+
+/// `None` if the record ends about when the op did. `all_came` is when the last of the ranks that
+/// finished the op began it.
+fn stall(
+    graph: &Graph,
+    rank: usize,
+    op: Option<&OpRecord>,
+    all_came: Option<i64>,
+) -> Option<RootKind> {
+    let timeline = graph.evidence.timeline;
+    let Some(op) = op else { return Some(RootKind::StalledUntimed) };
+    let (waited, patience) = (timeline.waited(rank, op), timeline.patience(rank, op));
+    let since_all_came = timeline.as_of(rank).zip(all_came).map(|(as_of, came)| as_of - came);
+    let long = |time: Option<i64>| time.is_none_or(|time| time >= patience);
+    let exited = graph.evidence.matching.rank(rank).liveness == Liveness::Exited;
+    match () {
+        () if op.state.is_unreported() => None,
+        () if timed_out(op) && long(waited) => Some(RootKind::Stalled),
+        () if op.state.has_failed() => Some(RootKind::FailedAlone),
+        () if graph.evidence.bounds.currency[rank] != Currency::Current => {
+            waited.is_none().then_some(RootKind::StalledIfCurrent)
+        }
+        () if exited && !timeline.began_with_an_error() => Some(RootKind::Stalled),
+        () if waited.is_none() => Some(RootKind::StalledUntimed),
+        () => (long(waited) && long(since_all_came)).then_some(RootKind::Stalled),
+    }
+}
+
+/// Whether every rank is known to have entered an op, and none to have finished it.
+fn is_full(graph: &Graph, op: &OpenOp) -> bool {
+    let matching = graph.evidence.matching;
+    let Some((sequence, _)) = op.place() else { return false };
+    let (ranks, size) = (matching.participants_of(sequence).len(), matching.job.comm(op.comm).size);
+    let whole = matching.sequences[sequence].is_transfer()
+        || size.map_or(ranks == matching.job.ranks().len(), |size| size as usize <= ranks);
+    op.overdue
+        && !op.is_deduced()
+        && op.blockers.iter().all(|&rank| graph.roles[rank] == Role::Late)
+        && op.waiters().all(|rank| !graph.ranks.states[rank].may_wait_unseen)
+        && op.unaccounted() == 0
+        && op.finished.is_empty()
+        && whole
+        && (ranks > 1 || size == Some(1))
+}
+
+/// The waits end in these ops, at ranks of which too little is known.
+fn unseen<'a>(graph: &Graph, ends: &[(usize, &OpenOp)]) -> Option<Root<'a>> {
+    let (evidence, matching) = (graph.evidence, graph.evidence.matching);
+    let live = matching.job.ranks().iter().any(|rank| rank.liveness == Liveness::Alive);
+    let (mut unseen, mut absent, mut first) = (Vec::new(), Vec::new(), None);
+    for &(id, op) in ends {
+        let passed = !op.finished.is_empty() && op.blockers.is_empty();
+        let obscure = op.blockers.iter().any(|&rank| graph.roles[rank] == Role::Unseen);
+        if live
+            && evidence.timeline.trouble.is_none()
+            && (passed || (!obscure && op.unaccounted() == 0))
+        {
+            continue;
+        }
+        let away = op
+            .blockers
+            .iter()
+            .chain(&op.unknown)
+            .copied()
+            .filter(|&rank| graph.roles[rank] != Role::Waiting);
+        if passed {
+            unseen.extend(op.waiters())
+        } else {
+            unseen.extend(away)
+        }
+        if op.absent_records > 0
+            && absent.len() < matching.ranks_without_record.len()
+            && (first.is_none() || !passed)
+        {
+            absent = sorted(absent.into_iter().chain(op.ranks_without_record(evidence).0));
+        }
+        if let (None, None, Some((sequence, _)), false) =
+            (first, matching.job.comm(op.comm).size, op.place(), passed)
+        {
+            // Any rank that is in no op may be a member that the input never shows.
+            let outside = |&rank: &usize| {
+                graph.waits[rank].is_empty() && matching.participant(sequence, rank).is_none()
+            };
+            unseen.extend((0..graph.waits.len()).filter(outside));
+        }
+        first = first.or(Some(id));
+    }
+    let ranks =
+        sorted(matching.globals(unseen).into_iter().chain(absent).filter(|_| !graph.ranks.moving));
+    Some(Root::new(RootKind::Unseen, Subject::Op(first?), ranks, false))
+}
