@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use collscope_model::job::Liveness;
 use collscope_model::text::printable;
-use collscope_record::control::{Control, Start};
+use collscope_record::control::{Control, NetworkPace, Start};
 use collscope_record::layout::FileKind;
 use collscope_record::reader::{self, Process};
 
@@ -17,8 +17,8 @@ use crate::output::{Exit, print};
 const PATIENCE: Duration = Duration::from_secs(15);
 /// How far ahead a change of weight is placed, so that every rank hears of it in time.
 const NOTICE: Duration = Duration::from_secs(1);
-/// The same on a network file system, where ranks poll less often and see changes later.
-const NETWORK_NOTICE: Duration = Duration::from_secs(5);
+/// On a network file system, ranks see a change this much later, and also poll less often.
+const NETWORK_DELAY: Duration = Duration::from_secs(4);
 
 /// Ask every rank of a live job to dump its flight record. The job goes on.
 #[derive(clap::Args)]
@@ -84,7 +84,8 @@ pub fn set(args: SetArgs) -> Result<Exit> {
     let (start, first) = look()?;
     std::thread::sleep(Duration::from_millis(250));
     let (end, second) = look()?;
-    let notice = if networked { NETWORK_NOTICE } else { NOTICE } + end.elapsed();
+    let notice =
+        if networked { NETWORK_DELAY + poll_period(&before) } else { NOTICE } + end.elapsed();
     let ahead = notice.div_duration_f64(end - start);
     let from = second.iter().map(|(comm, now)| {
         let then = first.get(comm).unwrap_or(&[0; 2]);
@@ -111,6 +112,12 @@ pub fn set(args: SetArgs) -> Result<Exit> {
     }
     print(&text)?;
     Ok(if answered.len() == before.len() { Exit::Done } else { Exit::Fault })
+}
+
+/// How often the ranks read the control file, at the slowest.
+fn poll_period(processes: &[Process]) -> Duration {
+    let sizes = processes.iter().flat_map(|process| &process.comms).map(|comm| comm.size);
+    NetworkPace::of_job(sizes.fold(processes.len() as u32, u32::max)).poll()
 }
 
 /// The highest counts on each live communicator, over its ranks.
@@ -170,7 +177,7 @@ fn request(dir: &Path, change: impl FnOnce(&mut Control)) -> Result<u64> {
 fn wait_for(processes: &[Process], serial: u64) -> Vec<Process> {
     let start = Instant::now();
     let (mut answered, mut waiting) = (Vec::new(), processes.to_vec());
-    while !waiting.is_empty() && start.elapsed() < PATIENCE {
+    while !waiting.is_empty() && start.elapsed() < PATIENCE + poll_period(processes) {
         std::thread::sleep(Duration::from_millis(50));
         for process in reread(&std::mem::take(&mut waiting)) {
             match process.liveness {

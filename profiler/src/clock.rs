@@ -1,6 +1,6 @@
 //! The process's monotonic clock: the cycle counter where it is steady.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,14 +16,16 @@ pub(crate) struct Clock {
     ticks_per_ns: u64,
 }
 
-static CLOCK: LazyLock<Clock> = LazyLock::new(|| {
+static CLOCK: OnceLock<Clock> = OnceLock::new();
+
+fn calibrate() -> Clock {
     let source = quanta::Clock::new();
     let start = Instant::now();
     let scale = measure_scale(|| source.raw(), || start.elapsed().as_nanos() as u64);
     let ticks_per_ns = u64::try_from((1u128 << 92) / u128::from(scale.0)).unwrap_or(u64::MAX);
     let is_tsc = [tsc(), Some(source.raw()), tsc()].is_sorted();
     Clock { source, is_tsc, scale, ticks_per_ns }
-});
+}
 
 /// quanta's own calibration is thrown off if the thread is preempted in it.
 fn measure_scale(ticks: impl Fn() -> u64, now_ns: impl Fn() -> u64) -> TickScale {
@@ -58,7 +60,10 @@ fn tsc() -> Option<u64> {
 
 impl Clock {
     pub fn get() -> &'static Self {
-        &CLOCK
+        CLOCK.get().unwrap_or_else(|| {
+            let _no_fork = crate::process::delay_forks();
+            CLOCK.get_or_init(calibrate)
+        })
     }
 
     #[inline(always)]

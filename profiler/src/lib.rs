@@ -41,3 +41,5 @@ pub use op::{ActiveOp, Group, Moment, Op, PhaseScope, Timing, Waiting};
 pub use profiler::{Profiler, ProfilerBuilder};
 pub use reporter::Reporter;
 pub use snapshot::{OpStats, Snapshot};
+#[doc(hidden)]
+pub use spin::SpinLock;

@@ -145,6 +145,13 @@ impl Profiler {
         self.shared().inspect(|shared| shared.flush_reporters());
     }
 
+    /// Has the files brought up to date in the background. For callers that must not wait for a
+    /// file server, however often they call.
+    #[doc(hidden)]
+    pub fn flush_soon(&self) {
+        self.shared().inspect(|shared| shared.flush_soon());
+    }
+
     /// Writes a dump, and says where.
     ///
     /// # Errors

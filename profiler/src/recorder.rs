@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use collscope_config::{Launcher, RecordMode};
 use collscope_record::layout::{
-    Anchors, FileKind, HEADER_WORDS, MAGIC, Marks, Names, Overlay, SampleRing, Section, VERSION,
+    Anchors, FileKind, MAGIC, Marks, Names, Overlay, SampleRing, SampleWords, Section, VERSION,
     Wire, optional,
 };
 use collscope_record::reader;
@@ -28,12 +28,39 @@ use crate::watchdog::History;
 pub(crate) const ANCHOR_PERIOD: std::time::Duration = std::time::Duration::from_secs(10);
 const NAME_WORDS: usize = (256 << 10) / 8;
 
+/// The samples that have their disk blocks from the start.
+const FIRST_SAMPLES: usize = 128;
+
+/// Where the next sample goes.
+pub(crate) struct SampleCursor {
+    next: usize,
+    /// The entries from this one on are a hole in the file.
+    ready: usize,
+}
+
+/// A store with the sections that every record has: anchors, names, samples and history.
+fn lay_out(store: Store, samples: usize) -> io::Result<(Store, [&'static [AtomicU64]; 4])> {
+    let (all, first) = (SampleRing::words(samples), SampleRing::words(samples.min(FIRST_SAMPLES)));
+    let sections = [
+        store.add_section(Section::Anchors, Anchors::WORDS),
+        store.add_sparse_section(Section::Names, NAME_WORDS, 1..NAME_WORDS),
+        store.add_sparse_section(Section::Samples, all, first..all),
+        store.add_section(Section::History, Marks::WORDS),
+    ];
+    match sections {
+        [Some(anchors), Some(names), Some(samples), Some(marks)] => {
+            Ok((store, [anchors, names, samples, marks]))
+        }
+        _ => Err(store.make_room(0).err().unwrap_or(io::ErrorKind::OutOfMemory.into())),
+    }
+}
+
 pub(crate) struct Recorder {
     pub generation: ForkGeneration,
     pub clock: Clock,
     pub samples: SampleRing<'static>,
-    /// The next entry of `samples`. Held while a sample is stored and counted.
-    pub sampling: SpinLock<usize>,
+    /// Held while a sample is stored and counted.
+    pub sampling: SpinLock<SampleCursor>,
     pub call_log: Option<CallLog>,
     pub hooks: HookList,
     pub watchdog: ThreadGroup,
@@ -44,6 +71,7 @@ pub(crate) struct Recorder {
     pub host: String,
     /// Where snapshots go, when the record itself is not in a file.
     pub snapshot_path: Option<PathBuf>,
+    sample_words: &'static [AtomicU64],
     anchors: &'static Anchors,
     names: Names<'static>,
     /// How many of the process's names have been offered to the record.
@@ -71,12 +99,6 @@ impl Recorder {
                 "max_record_size has room for a sample_capacity of {capacity} only"
             );
         }
-        let first_words = HEADER_WORDS
-            + Anchors::WORDS
-            + Marks::WORDS
-            + NAME_WORDS
-            + SampleRing::words(capacity)
-            + 64;
         let pid = std::process::id();
         let nonce = RandomState::new().hash_one((clock.anchor(), pid, &host));
         // By this `collscope run` finds its own processes' records without opening the others.
@@ -93,7 +115,7 @@ impl Recorder {
                 RecordMode::Snapshot => false,
                 _ => !reader::is_unsafe_to_map(&file),
             };
-            mapped.then(|| Store::in_file(file, max_words, first_words)).transpose()
+            mapped.then(|| lay_out(Store::in_file(file, max_words)?, capacity)).transpose()
         });
         let usable = path.clone().filter(|_| matches!(opened, Some(Ok(_))));
         if let (Some(dir), Some(Err(error))) = (dir, &opened) {
@@ -102,25 +124,20 @@ impl Recorder {
                 dir.display()
             ));
         }
-        let store = match opened {
-            Some(Ok(Some(store))) => store,
-            _ => Store::in_memory(max_words)?,
+        let (store, [anchors, names, sample_words, marks]) = match opened {
+            Some(Ok(Some(laid_out))) => laid_out,
+            _ => lay_out(Store::in_memory(max_words)?, capacity)?,
         };
-
-        let section =
-            |kind, words| store.add_section(kind, words).ok_or(io::ErrorKind::OutOfMemory);
-        let anchors = Anchors::over(section(Section::Anchors, Anchors::WORDS)?);
-        let names = Names(section(Section::Names, NAME_WORDS)?);
-        let samples = SampleRing::new(section(Section::Samples, SampleRing::words(capacity))?);
-        let marks = Marks::over(section(Section::History, Marks::WORDS)?);
-        let (Some(anchors), Some(samples), Some(marks)) = (anchors, samples, marks) else {
+        let (Some(anchors), Some(samples), Some(marks)) =
+            (Anchors::over(anchors), SampleRing::new(sample_words), Marks::over(marks))
+        else {
             unreachable!("sized above")
         };
         let mut recorder = Self {
             generation,
             clock,
             samples,
-            sampling: SpinLock::new(0),
+            sampling: SpinLock::new(SampleCursor { next: 0, ready: FIRST_SAMPLES }),
             call_log: None,
             hooks,
             watchdog: ThreadGroup::default(),
@@ -129,8 +146,9 @@ impl Recorder {
             launcher: Launcher::detect(),
             host,
             snapshot_path: usable.clone().filter(|_| !store.is_mapped()),
+            sample_words,
             anchors,
-            names,
+            names: Names(names),
             names_offered: AtomicU16::new(0),
             names_stored: AtomicU16::new(0),
             groups: AtomicU32::new(0),
@@ -158,7 +176,7 @@ impl Recorder {
         header.kind.set(FileKind::Mapped as u64);
         header.nonce.set(nonce);
         header.start.set(now);
-        header.heartbeat.set(now);
+        self.store.beat(now);
         header.heartbeat_period.set(crate::watchdog::PERIOD.as_nanos() as u64);
         header.tick_scale.set(self.clock.scale.0);
         header.pid.set(pid.into());
@@ -208,6 +226,21 @@ impl Recorder {
         self.call_log.iter().for_each(|log| log.anchor(&self.clock));
     }
 
+    #[inline(always)]
+    pub fn push_sample(&self, cursor: &mut SampleCursor, sample: &SampleWords) {
+        if cursor.next == cursor.ready {
+            self.double_samples(cursor);
+        }
+        self.samples.push(&mut cursor.next, sample);
+    }
+
+    #[cold]
+    fn double_samples(&self, cursor: &mut SampleCursor) {
+        cursor.ready *= 2;
+        let end = SampleRing::words(cursor.ready).min(self.sample_words.len());
+        self.store.require(&self.sample_words[..end]);
+    }
+
     /// Stores the names up to this number in the record, and gives the number that it has reached.
     #[cold]
     pub fn need_name(&self, up_to: u16) -> u16 {
@@ -216,7 +249,9 @@ impl Recorder {
             // A caller in C can make a number up.
             let Some((text, line)) = names.get(before + 1) else { break };
             // Names are numbered by position, so none may follow one that did not fit.
-            if self.names_stored.load(Relaxed) == before && self.names.push(text, line) {
+            let is_next = self.names_stored.load(Relaxed) == before;
+            if is_next && self.store.reserve(self.names.after(text)) && self.names.push(text, line)
+            {
                 self.names_stored.store(before + 1, Relaxed);
             }
             self.names_offered.store(before + 1, Relaxed);

@@ -70,11 +70,14 @@ impl Reporters {
     }
 
     pub fn flush(&self) {
+        self.flush_until(Instant::now() + PATIENCE);
+    }
+
+    fn flush_until(&self, deadline: Instant) {
         let progress = self.progress.lock().clone();
         let asked: Vec<u64> =
             progress.iter().map(|own| own.flushes_asked.fetch_add(1, AcqRel)).collect();
         self.threads.wake();
-        let deadline = Instant::now() + PATIENCE;
         for (own, asked) in progress.iter().zip(asked) {
             let is_done =
                 || own.flushes_done.load(Acquire) > asked || own.next.load(Relaxed) == STOPPED;
@@ -84,14 +87,14 @@ impl Reporters {
         }
     }
 
-    pub fn close(&self) {
-        self.flush();
+    pub fn close(&self, deadline: Instant) {
+        self.flush_until(deadline.min(Instant::now() + PATIENCE));
         for own in self.progress.lock().iter() {
             let missed =
                 self.recorder.samples.range().end.saturating_sub(own.next.swap(STOPPED, AcqRel));
             self.recorder.store.header().unreported.fetch_add(missed, Relaxed);
         }
-        self.threads.join(Duration::from_millis(100));
+        self.threads.join(deadline.min(Instant::now() + Duration::from_millis(100)));
         let missed = self.recorder.store.header().unreported.load(Relaxed);
         if missed > 0 {
             warning!("reporters missed {missed} samples; the statistics still have them");

@@ -1,9 +1,9 @@
 //! The profiler's own messages.
 
 use std::fmt::Arguments;
-use std::io::Write;
 
 use log::{Level, LevelFilter};
+use rustix::io::retry_on_intr;
 
 /// Logs through `log`. Without a logger, what matters goes to standard error: a timeout that
 /// nobody hears of is the worst outcome.
@@ -11,7 +11,18 @@ pub(crate) fn say(level: Level, message: Arguments<'_>) {
     if log::max_level() != LevelFilter::Off {
         log::log!(target: "collscope", level, "{message}");
     } else {
-        let _ = std::io::stderr().write_all(format!("collscope: {message}\n").as_bytes());
+        to_stderr(&format!("collscope: {message}\n"));
+    }
+}
+
+/// Takes no lock, which a forked child could inherit held.
+pub(crate) fn to_stderr(text: &str) {
+    let mut rest = text.as_bytes();
+    let write = |bytes| retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), bytes));
+    while !rest.is_empty()
+        && let Ok(written @ 1..) = write(rest)
+    {
+        rest = &rest[written..];
     }
 }
 

@@ -1,9 +1,10 @@
 //! What a profiler's handles and its background threads share.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use collscope_record::control::WeightChange;
 use collscope_record::layout::{HEADER_WORDS, Section, Wire};
@@ -18,11 +19,23 @@ use crate::reporter::Reporters;
 use crate::say::{error, info};
 use crate::store::Store;
 use crate::threads::{ThreadGroup, catch};
-use crate::watchdog::{self, Watch};
+use crate::watchdog::{self, Polling, Watch};
 use crate::{Config, Reporter};
 
-/// How long an exit waits for dumps and the desync report.
-const EXIT_PATIENCE: Duration = Duration::from_secs(20);
+/// How long an exit waits, for everything together.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// The part of it that is kept for the last snapshot.
+const LAST_WRITE: Duration = Duration::from_secs(1);
+
+/// When an exit stops waiting.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline(Instant);
+
+impl Deadline {
+    pub fn from_now() -> Self {
+        Self(Instant::now() + EXIT_PATIENCE)
+    }
+}
 
 pub(crate) struct Shared {
     pub config: Config,
@@ -93,17 +106,18 @@ impl Shared {
     }
 
     /// Words for a communicator: in the record, or else in a store of their own.
-    pub fn comm_section(&self, words: usize) -> Option<(&'static [AtomicU64], Option<Store>)> {
-        self.files.make_room(words);
-        let take = || self.recorder.store.comm_section(words);
-        let after_retiring = || {
-            // The watchdog lets go of destroyed communicators only at its next look.
-            self.watches.lock().retain(|watch| !watch.is_over());
-            take()
-        };
-        if let Some(section) = take().or_else(after_retiring) {
+    pub fn comm_section(
+        &self,
+        words: usize,
+        hole: Range<usize>,
+    ) -> Option<(&'static [AtomicU64], Option<Store>)> {
+        self.files.make_room();
+        // The watchdog would let go of destroyed communicators only at its next look.
+        self.watches.lock().retain(|watch| !watch.is_over());
+        if let Some(section) = self.recorder.store.comm_section(words, hole) {
             return Some((section, None));
         }
+        self.files.make_room();
         self.recorder.store.header().comms_left_out.fetch_add(1, Relaxed);
         self.files.warn_once.warn(format_args!(
             "the record is full, so new communicators are watched but left out of it; raise max_record_size"
@@ -120,6 +134,7 @@ impl Shared {
         // A place in some later communicator is no guess at the global rank.
         let is_first = *defaults.first_comm.get_or_insert(state.info.id) == state.info.id;
         drop(defaults);
+        self.files.note_job_size(state.info.size);
         if is_first || state.given_global_rank().is_some() {
             self.files.add_rank(state.global_rank());
         }
@@ -162,13 +177,18 @@ impl Shared {
         self.files.publish_snapshot();
     }
 
+    /// As `flush`, but the snapshot is left to the background thread, and hardly waited for.
+    pub fn flush_soon(&self) {
+        self.files.await_snapshot(|| self.keeper.wake());
+    }
+
     /// The last handle is gone. Ops that are still in flight keep the watchdog going.
     pub fn release(self: &Arc<Self>) {
         if self.comms().iter().any(|state| state.has_ops_in_flight()) {
             self.orphaned.store(true, Release);
             self.flush();
         } else {
-            self.close();
+            self.close(Deadline::from_now());
         }
     }
 
@@ -180,30 +200,40 @@ impl Shared {
         self.closing.load(Acquire)
     }
 
-    /// Finishes what is under way and marks the record as ended in good order.
-    pub fn close(self: &Arc<Self>) {
+    /// Finishes what is under way and marks the record as ended in good order. What is not done by
+    /// the deadline is left to its thread.
+    pub fn close(self: &Arc<Self>, Deadline(deadline): Deadline) {
         if !self.recorder.generation.is_here() || self.is_closing() {
             return;
         }
-        settle_gpu();
+        let before_files = deadline - LAST_WRITE;
+        #[cfg(feature = "cuda")]
+        crate::gpu::settle_until(before_files);
         // The heartbeat goes on while a failure is dumped, so that this rank does not look dead.
-        let _ = catch(|| watchdog::patrol(self));
+        let _ = catch(|| watchdog::patrol(self, Polling::Off));
         self.comms().iter().for_each(|state| state.check_counter(STILL_AT_END));
-        self.incidents.join(EXIT_PATIENCE);
-        self.reporters.close();
+        self.reporters.close(before_files);
+        self.incidents.join(before_files);
         if self.closing.swap(true, AcqRel) {
             return;
         }
         self.keeper.wake();
-        self.recorder.watchdog.join(EXIT_PATIENCE);
-        self.keeper.join(EXIT_PATIENCE);
-        self.incidents.join(EXIT_PATIENCE);
+        self.recorder.watchdog.join(before_files);
+        self.keeper.join(before_files);
+        self.incidents.join(before_files);
+        let (writer, own) = (ThreadGroup::default(), self.clone());
+        if !writer.spawn("close", move || own.close_files()) {
+            self.close_files();
+        }
+        writer.join(deadline);
+    }
+
+    fn close_files(&self) {
         self.recorder.anchor();
+        self.recorder.store.beat(collscope_record::reader::unix_now_ns());
+        self.recorder.store.header().exited.publish(1);
         self.recorder.anchor_log();
         self.recorder.call_log.iter().for_each(|log| log.close());
-        let header = self.recorder.store.header();
-        header.heartbeat.set(collscope_record::reader::unix_now_ns());
-        header.exited.publish(1);
         self.files.close();
     }
 }

@@ -1,96 +1,77 @@
 //! A lock for the op's path.
 
-use std::cell::UnsafeCell;
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
 
-/// Costs one atomic exchange where a mutex costs two, and can be held across `fork`.
-/// For data that threads rarely want at once.
-pub(crate) struct SpinLock<T> {
-    locked: AtomicBool,
-    value: UnsafeCell<T>,
-}
+use parking_lot::lock_api::{self, RawMutex, RawMutexTimed};
 
-// SAFETY: the flag lets one thread at a time reach the value.
-unsafe impl<T: Send> Sync for SpinLock<T> {}
+/// Costs one atomic exchange where a mutex costs two, never makes its holder wake a thread, and can
+/// be held across `fork`. For data that threads rarely want at once.
+pub type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;
+pub(crate) type Guard<'a, T> = lock_api::MutexGuard<'a, RawSpinLock, T>;
 
-pub(crate) struct Guard<'a, T>(&'a SpinLock<T>);
+/// The flag inside a [`SpinLock`].
+pub struct RawSpinLock(AtomicBool);
 
-impl<T> SpinLock<T> {
-    pub const fn new(value: T) -> Self {
-        Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
-    }
-
-    #[inline]
-    pub fn lock(&self) -> Guard<'_, T> {
-        if self.locked.swap(true, Acquire) {
-            self.wait();
-        }
-        Guard(self)
-    }
-
-    /// # Safety
-    /// No other thread uses it until the guard is dropped.
-    #[inline]
-    pub unsafe fn unlocked(&self) -> Guard<'_, T> {
-        Guard(self)
-    }
-
-    pub fn lock_within(&self, patience: std::time::Duration) -> Option<Guard<'_, T>> {
-        let start = std::time::Instant::now();
-        while self.locked.swap(true, Acquire) {
-            if start.elapsed() > patience {
-                return None;
-            }
-            std::thread::yield_now();
-        }
-        Some(Guard(self))
-    }
-
+impl RawSpinLock {
     #[cold]
-    fn wait(&self) {
+    fn contend(&self, deadline: Option<Instant>) -> Option<()> {
         for tries in 0u64.. {
-            if !self.locked.load(Relaxed) && !self.locked.swap(true, Acquire) {
-                return;
+            if !self.is_locked() && self.try_lock().is_some() {
+                break;
             }
             match tries {
-                0..200 => std::hint::spin_loop(),
-                200..220 => std::thread::yield_now(),
+                0..200 => hint::spin_loop(),
+                200..220 => thread::yield_now(),
+                _ if deadline.is_some_and(|deadline| Instant::now() > deadline) => return None,
                 // The holder may have a lower priority, which yielding would not let run.
-                _ => std::thread::sleep(std::time::Duration::from_micros(50)),
+                _ => thread::sleep(Duration::from_micros(50)),
             }
+        }
+        Some(())
+    }
+}
+
+// SAFETY: only the thread that turns the flag from false to true holds the lock, and it acquires
+// what the last holder released.
+unsafe impl RawMutex for RawSpinLock {
+    const INIT: Self = Self(AtomicBool::new(false));
+    type Guard = ();
+
+    #[inline]
+    fn lock(&self) {
+        if self.try_lock().is_none() {
+            self.contend(None);
         }
     }
 
-    /// # Safety
-    /// The caller locked it and forgot the guard.
-    pub unsafe fn force_unlock(&self) {
-        self.locked.store(false, Release);
+    #[inline]
+    fn try_lock(&self) -> Option<()> {
+        (!self.0.swap(true, Acquire)).then_some(())
+    }
+
+    fn is_locked(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    unsafe fn unlock(&self, (): ()) {
+        self.0.store(false, Release);
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
+// SAFETY: both take the lock as `lock` does.
+unsafe impl RawMutexTimed for RawSpinLock {
+    type Duration = Duration;
+    type Instant = Instant;
 
-    #[inline]
-    fn deref(&self) -> &T {
-        // SAFETY: the guard holds the lock.
-        unsafe { &*self.0.value.get() }
+    fn try_lock_for(&self, patience: Duration) -> Option<()> {
+        self.try_lock_until(Instant::now() + patience)
     }
-}
 
-impl<T> DerefMut for Guard<'_, T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: the guard holds the lock.
-        unsafe { &mut *self.0.value.get() }
-    }
-}
-
-impl<T> Drop for Guard<'_, T> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.locked.store(false, Release);
+    fn try_lock_until(&self, deadline: Instant) -> Option<()> {
+        self.contend(Some(deadline))
     }
 }

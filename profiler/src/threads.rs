@@ -39,8 +39,7 @@ impl ThreadGroup {
     }
 
     /// Waits for the threads to end, and leaves behind those that take too long.
-    pub fn join(&self, patience: Duration) {
-        let deadline = Instant::now() + patience;
+    pub fn join(&self, deadline: Instant) {
         let handles = std::mem::take(&mut *self.0.lock());
         for handle in handles.into_iter().filter(|handle| !is_current(handle)) {
             handle.thread().unpark();
@@ -85,7 +84,8 @@ thread_local! {
 /// Runs `work`, and turns a panic into its message and backtrace.
 pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     static HOOK: Once = Once::new();
-    if cfg!(panic = "unwind") && !thread::panicking() {
+    if cfg!(panic = "unwind") && !HOOK.is_completed() && !thread::panicking() {
+        let _no_fork = crate::process::delay_forks();
         // Only a hook sees the stack before it unwinds. Other panics go where they went before.
         HOOK.call_once(|| {
             let earlier = panic::take_hook();

@@ -20,6 +20,34 @@ pub const FILE_NAME: &str = "control";
 const FIRST_LINE: &str = "collscope-control 1";
 const MAX_BYTES: u64 = 16 << 20;
 
+/// How often a rank touches a folder on a network file system. The periods stretch with the job's
+/// size, so that the server's load stays that of 2,048 ranks up to 16,384.
+#[derive(Clone, Copy, Debug)]
+pub struct NetworkPace {
+    /// How many times as long as in a small job.
+    pub stretch: u32,
+}
+
+impl NetworkPace {
+    /// No heartbeat is slower, since a reader must wait for two.
+    pub const SLOWEST_HEARTBEAT: Duration = Duration::from_secs(8);
+
+    /// That of a job of this many ranks.
+    pub fn of_job(ranks: u32) -> Self {
+        Self { stretch: ranks.div_ceil(2048).clamp(1, 8) }
+    }
+
+    /// The time between two reads of the control file.
+    pub fn poll(self) -> Duration {
+        Duration::from_secs(1) * self.stretch
+    }
+
+    /// The time between two heartbeats.
+    pub fn heartbeat(self) -> Duration {
+        (Duration::from_secs(2) * self.stretch).min(Self::SLOWEST_HEARTBEAT)
+    }
+}
+
 /// Where a new weight begins on one communicator.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Start {

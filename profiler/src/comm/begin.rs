@@ -70,9 +70,7 @@ impl CommState {
         // A peer outside the communicator has no count; such a call is recorded as number 0.
         let issued = match op.kind.is_p2p() {
             _ if !in_order => None,
-            true => op.peer.and_then(|peer| {
-                view.p2p.get(2 * peer as usize + usize::from(op.kind == OpKind::Recv))
-            }),
+            true => op.peer.and_then(|peer| self.transfers_with(peer, op.kind == OpKind::Recv)),
             false => Some(&position.collectives),
         };
         let start = op.op_count.filter(|_| op.flags & OpArgs::PERSISTENT != 0);
@@ -105,7 +103,7 @@ impl CommState {
             begin,
             step: self.step.load(Relaxed),
             group: group.map_or(0, |group| group.number.into()),
-            peer_sizes: op.sizes.map_or(0, |(send, recv)| view.push_peer_sizes(send, recv)),
+            peer_sizes: op.sizes.map_or(0, |(send, recv)| self.push_peer_sizes(send, recv)),
         };
         let live = Live {
             state: NonNull::from(self),
@@ -159,7 +157,7 @@ impl CommState {
 
         let mut begins = self.begins.lock();
         let wildcard = peer.filter(|_| args.has(OpArgs::UNMATCHED));
-        let issued = wildcard.and_then(|peer| self.view.p2p.get(2 * peer as usize + 1));
+        let issued = wildcard.and_then(|peer| self.transfers_with(peer, true));
         if let Some(issued) = issued {
             let kept = args.what & u64::from(u32::MAX) & !OpArgs::UNMATCHED;
             args.what = kept | optional::pack(peer) << 32;
@@ -185,9 +183,8 @@ impl CommState {
     pub fn unnumber(&self, slot: &OpSlot) {
         let args = OpArgs::unpack(slot.held_args());
         let _begins = self.begins.lock();
-        let index =
-            args.peer().map(|peer| 2 * peer as usize + usize::from(args.kind() == OpKind::Recv));
-        let issued = index.and_then(|index| self.view.p2p.get(index));
+        let receives = args.kind() == OpKind::Recv;
+        let issued = args.peer().and_then(|peer| self.transfers_with(peer, receives));
         issued.filter(|issued| issued.get() == args.seq + 1).inspect(|issued| issued.set(args.seq));
         slot.set_args(OpArgs { what: args.what | OpArgs::UNMATCHED, ..args }.pack());
     }

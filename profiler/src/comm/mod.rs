@@ -64,7 +64,7 @@ impl Communicator {
     }
 
     /// Records an op and decides whether to trace it. Call it where the op is issued, in the same
-    /// order on every rank. It does not allocate or make a system call, unless the call log is on.
+    /// order on every rank. It does not allocate. It makes a system call only when a file must grow.
     #[inline(always)]
     #[track_caller]
     pub fn begin(&self, op: Op<'_>) -> ActiveOp {
@@ -81,7 +81,13 @@ impl Communicator {
         // Acquires what was begun through a clone that has since been dropped.
         fence(Acquire);
         // SAFETY: ops begin only through a handle, and this is the only one.
-        let lock = || if alone { unsafe { state.begins.unlocked() } } else { state.begins.lock() };
+        let lock = || {
+            if alone {
+                unsafe { state.begins.make_guard_unchecked(()) }
+            } else {
+                state.begins.lock()
+            }
+        };
         state.begin(lock, &op, None, Location::caller())
     }
 

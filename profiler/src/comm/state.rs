@@ -1,6 +1,6 @@
 //! A communicator's state, shared by its handles, its ops and the watchdog.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -25,12 +25,15 @@ use crate::recorder::Recorder;
 use crate::say::error;
 use crate::shared::Shared;
 use crate::spin::SpinLock;
-use crate::store::{Store, disk};
+use crate::store::{Destroyed, Store, disk};
 
 /// The first communicators get their rings' pages at once, not by a fault every 32 ops. A job may
 /// have dozens more that are hardly used, and their pages would be wasted.
 const PREFAULTED_COMMS: u32 = 8;
 const PREFAULTED_SLOTS: usize = 4096;
+/// Up to this many ranks, all sections have one size, so that any can take another's room. Beyond
+/// it, the tables per peer are holes in the file until they are used.
+const FEW_RANKS: usize = 256;
 /// How many ops a supplied counter may stand still for. It may count steps, and a step has many.
 pub(crate) const STILL_WHILE_RUNNING: u64 = 1000;
 /// The same once no op can follow.
@@ -65,6 +68,11 @@ pub(crate) struct CommState {
     pub serial: u32,
     pub info: CommInfo,
     pub trouble: Trouble,
+    closed: AtomicBool,
+    /// The record was intact when it was registered.
+    began_intact: bool,
+    /// Its tables per peer have holes.
+    is_sparse: bool,
     section: &'static [AtomicU64],
     /// Holds the section when the record has no room, so that its ops are still watched.
     annex: Option<Store>,
@@ -91,8 +99,10 @@ impl CommState {
         let members = if members.len() == info.size as usize { members } else { Vec::new() };
         info.global_rank = info.global_rank.or(members.get(info.rank as usize).copied());
         let capacity = config.buffer_size.clamp(1, 1 << 24);
-        let (section, annex) =
-            shared.comm_section(CommView::words(capacity, info.size as usize))?;
+        let (size, began_intact) = (info.size as usize, recorder.store.is_intact());
+        let words = CommView::words(capacity, size.max(FEW_RANKS));
+        let hole = if size > FEW_RANKS { CommView::per_peer_words(capacity, size) } else { 0..0 };
+        let (section, annex) = shared.comm_section(words, hole)?;
         let header = CommHeader::over(section)?;
         header.size.set(info.size.into());
         header.capacity.set(capacity as u64);
@@ -122,12 +132,18 @@ impl CommState {
             trouble: Trouble::new(options.on_abort, options.poll_errors),
             recorder,
             info,
+            closed: AtomicBool::new(false),
+            began_intact,
+            is_sparse: size > FEW_RANKS && annex.is_none(),
             section,
             annex,
         };
         if state.serial <= PREFAULTED_COMMS {
             let ring = CommHeader::WORDS + capacity.min(PREFAULTED_SLOTS) * OpSlot::WORDS;
             disk::advise(&section[..ring], disk::Advice::AboutToWrite);
+        }
+        if state.is_sparse && state.recorder.store.holes_cost_to_read {
+            state.recorder.store.require(state.view.p2p);
         }
         state.publish(&members);
         state.reports.store(config.reports_rank(&state.info.library, state.global_rank()), Relaxed);
@@ -153,18 +169,23 @@ impl CommState {
         let stratified = self.samplers[0].mode() == SamplingMode::Stratified;
         let flags = (u64::from(stratified) * comm_flags::STRATIFIED)
             | (u64::from(info.mpi_rules) * comm_flags::MPI_RULES);
-        header.flags.set(flags | (u64::from(!members.is_empty()) * comm_flags::HAS_MEMBERS));
+        let in_order =
+            self.is_sparse && !members.is_empty() && members.iter().copied().eq(0..info.size);
+        let has_room = || !self.is_sparse || self.recorder.store.reserve(self.view.members);
+        let listed = if !in_order && !members.is_empty() && has_room() { members } else { &[] };
+        let flags = flags | (u64::from(in_order) * comm_flags::MEMBERS_IN_ORDER);
+        header.flags.set(flags | (u64::from(!listed.is_empty()) * comm_flags::HAS_MEMBERS));
         self.view
             .members
             .iter()
-            .zip(members)
+            .zip(listed)
             .for_each(|(word, &rank)| word.set(optional::pack(Some(rank))));
         header.serial.publish(self.serial.into());
         if self.recorder.call_log.is_some() {
-            let stored =
-                self.section[..CommHeader::WORDS].iter().chain(&self.view.members[..members.len()]);
-            let words: Vec<u64> =
-                [color as u64, key as u64].into_iter().chain(stored.map(Wire::get)).collect();
+            let stored = self.section[..CommHeader::WORDS].iter().map(Wire::get);
+            let members = members.iter().map(|&rank| optional::pack(Some(rank)));
+            let words =
+                Vec::from_iter([color as u64, key as u64].into_iter().chain(stored).chain(members));
             self.log(Entry::CommCreate, &words);
         }
     }
@@ -198,6 +219,22 @@ impl CommState {
                 self.info.id
             ));
         }
+    }
+
+    /// The count of sends to a peer, or of receives from it. For the thread that holds `begins`.
+    #[inline(always)]
+    pub fn transfers_with(&self, peer: u32, receives: bool) -> Option<&AtomicU64> {
+        let count = self.view.p2p.get(2 * peer as usize + usize::from(receives))?;
+        if self.is_sparse {
+            self.recorder.store.require(std::slice::from_ref(count));
+        }
+        Some(count)
+    }
+
+    /// As [`CommView::push_peer_sizes`].
+    pub fn push_peer_sizes(&self, send: &[usize], recv: &[usize]) -> u64 {
+        let has_room = !self.is_sparse || self.recorder.store.reserve(self.view.peer_sizes);
+        if has_room { self.view.push_peer_sizes(send, recv) } else { 0 }
     }
 
     /// The store for its histograms.
@@ -256,10 +293,11 @@ impl CommState {
         self.publish_weight();
         self.log(Entry::CommDestroy, &[]);
         self.view.header.closed.publish(self.recorder.clock.ticks());
+        self.closed.store(true, Release);
     }
 
     pub fn is_closed(&self) -> bool {
-        self.view.header.closed.observe() != 0
+        self.closed.load(Acquire)
     }
 
     /// Whether an op still holds one of its slots.
@@ -267,10 +305,19 @@ impl CommState {
         let used = self.view.header.position.head.observe() as usize;
         self.view.slots.iter().take(used).any(|slot| slot.state().is_held())
     }
+
+    /// Whether its slots, as read so far, show all its ops. They do not once the file is overwritten.
+    pub fn ring_is_whole(&self) -> bool {
+        !self.began_intact || self.annex.is_some() || self.recorder.store.is_intact()
+    }
 }
 
 impl Drop for CommState {
     fn drop(&mut self) {
-        self.store().inspect(|store| store.retire(self.section));
+        let destroyed = Destroyed::new(self.section, self.view, &self.info);
+        match self.annex {
+            None => self.recorder.store.retire(destroyed),
+            Some(_) => self.recorder.store.keep_counts_of(&destroyed),
+        }
     }
 }

@@ -97,14 +97,20 @@ impl Files {
         beat_ns: u64,
     ) -> io::Result<fs::File> {
         static DRAFTS: AtomicU32 = AtomicU32::new(0);
-        let image = self.recorder.store.image();
+        let (store, image) = (&self.recorder.store, self.recorder.store.image());
+        if !store.is_intact() {
+            return Err(io::Error::other("the record was truncated or overwritten"));
+        }
         // The record may grow a little while it is copied.
         disk::check_size(image.header().used.get() as usize + (1 << 15))?;
         let (nonce, number) = (image.header().nonce.get(), DRAFTS.fetch_add(1, Relaxed));
         let draft = path.with_file_name(format!(".{nonce:x}-{number}.tmp"));
         let file = disk::create(&draft)?;
+        let copying = store.copying.read();
+        let written = write_copy(image, kind, beat_ns, &file);
+        drop(copying);
         // A file server reports a full disk only when the data reaches it.
-        let written = write_copy(image, kind, beat_ns, &file).and_then(|()| file.sync_data());
+        let written = written.and_then(|()| file.sync_data());
         written
             .and_then(|()| fs::rename(&draft, path))
             .inspect_err(|_| drop(fs::remove_file(&draft)))?;

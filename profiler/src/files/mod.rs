@@ -8,10 +8,11 @@ mod snapshots;
 use std::fmt::Arguments;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
+use collscope_record::control::NetworkPace;
 use parking_lot::Mutex;
 
 pub(crate) use snapshots::beat;
@@ -21,11 +22,10 @@ use crate::recorder::{ANCHOR_PERIOD, Recorder};
 use crate::say::{error, warning};
 use crate::shared::Shared;
 use crate::stacks::{Crash, Reason, StackTaker};
+use crate::store::Tampering;
 use crate::threads::catch;
 
 const PERIOD: Duration = Duration::from_millis(100);
-/// Thousands of ranks may share one file server.
-const NETWORK_POLL_PERIOD: Duration = Duration::from_secs(1);
 
 /// Trouble with the disk gets one warning, not one for each file and attempt.
 #[derive(Default)]
@@ -53,6 +53,8 @@ pub(crate) struct Files {
     pub had_trouble: AtomicBool,
     /// The rank that names the process's dumps, once a communicator has given one.
     rank: Mutex<Option<u32>>,
+    /// The most ranks that the launcher or a communicator has told of.
+    job_size: AtomicU32,
 }
 
 impl Files {
@@ -72,6 +74,7 @@ impl Files {
             crash: Crash::default(),
             had_trouble: AtomicBool::new(false),
             rank: Mutex::default(),
+            job_size: recorder.launcher.as_ref().and_then(|it| it.size).unwrap_or(1).into(),
             recorder,
             dir,
         };
@@ -90,7 +93,15 @@ impl Files {
 
     /// How often the control file is read.
     pub fn poll_period(&self) -> Duration {
-        if self.recorder.store.is_mapped() { PERIOD } else { NETWORK_POLL_PERIOD }
+        if self.recorder.store.is_mapped() { PERIOD } else { self.pace().poll() }
+    }
+
+    pub fn note_job_size(&self, ranks: u32) {
+        self.job_size.fetch_max(ranks, Relaxed);
+    }
+
+    fn pace(&self) -> NetworkPace {
+        NetworkPace::of_job(self.job_size.load(Relaxed))
     }
 
     /// How long the peers need to see a request and answer it.
@@ -105,8 +116,8 @@ impl Files {
     }
 
     /// Grows the record's file ahead of need.
-    pub fn make_room(&self, words: usize) {
-        if let (Err(error), Some(dir)) = (self.recorder.store.make_room(words), self.dir()) {
+    pub fn make_room(&self) {
+        if let (Err(error), Some(dir)) = (self.recorder.store.make_room(0), self.dir()) {
             self.warn_once.warn(format_args!(
                 "the record in {} cannot grow: {error}; what does not fit is dropped and counted",
                 dir.display()
@@ -115,6 +126,7 @@ impl Files {
     }
 
     pub fn close(&self) {
+        self.check_for_tampering();
         self.check_call_log();
         self.pipes.lock().close();
         self.publish_snapshot();
@@ -126,6 +138,18 @@ impl Files {
             self.stacks.take(Reason::Crash(thread, registers));
             self.publish_snapshot();
             self.crash.saved.store(true, Release);
+        }
+    }
+
+    fn check_for_tampering(&self) {
+        let log = self.recorder.call_log.as_ref().and_then(|log| log.tampering());
+        for (file, found) in [("record", self.recorder.store.tampering()), ("call log", log)] {
+            let (Some(found), Some(dir)) = (found, self.dir().map(Path::display)) else { continue };
+            let what = match found {
+                Tampering::Deleted => "deleted; the job goes on, and only a dump can show its ops",
+                Tampering::Overwritten => "truncated or overwritten; the job goes on without it",
+            };
+            self.warn_once.warn(format_args!("the {file} in {dir} was {what}"));
         }
     }
 
@@ -143,7 +167,8 @@ pub(crate) fn tend(shared: &Shared) {
     while !shared.is_closing() {
         let round = catch(|| {
             files.answer_crash();
-            files.make_room(0);
+            files.check_for_tampering();
+            files.make_room();
             files.recorder.call_log.iter().for_each(|log| log.prepare());
             files.check_call_log();
             files.keep_snapshot_fresh();

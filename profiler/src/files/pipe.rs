@@ -1,11 +1,12 @@
 //! The named pipes that ask for a dump.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::io::Errno;
 
 use crate::Config;
 use crate::say::{info, warning};
@@ -69,16 +70,12 @@ impl Pipes {
 /// Makes the pipe, or takes over one that an earlier run left.
 fn make(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let name = CString::new(path.as_os_str().as_bytes())?;
-    // SAFETY: the name is a C string.
-    if unsafe { libc::mkfifo(name.as_ptr(), 0o666) } != 0 {
-        let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::AlreadyExists {
-            return Err(error);
-        }
-        if !fs::symlink_metadata(path)?.file_type().is_fifo() {
+    match mkfifoat(CWD, path, Mode::from(0o666)) {
+        Err(Errno::EXIST) if fs::symlink_metadata(path)?.file_type().is_fifo() => {}
+        Err(Errno::EXIST) => {
             return Err(io::Error::other("something that is not a pipe has that name"));
         }
+        made => made?,
     }
     // Open for writing too, so that it never reads as closed.
     File::options()

@@ -63,12 +63,15 @@ impl Files {
         let request = recent.map(|(request, _)| request).or_else(|| {
             let dir = self.dir()?;
             let _ = std::fs::create_dir_all(dir);
+            let has_it = |it: &Control| it.dump != requests.known.dump && it.dump_for_trouble;
             let ask = |control: &mut Control| {
-                if control.dump == requests.known.dump || !control.dump_for_trouble {
+                if !has_it(control) {
                     control.request_dump(true);
                 }
             };
-            let asked = Control::update(dir, ask).map_err(|error| {
+            // All ranks time out together, and need not all queue for the file's lock.
+            let standing = Control::read(dir).ok().filter(has_it);
+            let asked = standing.map_or_else(|| Control::update(dir, ask), Ok).map_err(|error| {
                 self.warn_once.warn(format_args!(
                     "cannot ask other ranks to dump through {}: {error}",
                     dir.display()

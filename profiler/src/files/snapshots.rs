@@ -4,8 +4,8 @@ use std::fs::File;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use collscope_record::layout::{FileKind, Header};
@@ -16,54 +16,104 @@ use super::{Files, PERIOD};
 use crate::Config;
 use crate::shared::Shared;
 
-/// Between snapshots, one word of the file is rewritten this often as the heartbeat.
-const BEAT: Duration = Duration::from_secs(2);
+/// Early snapshots take at most about one part in this many of the background thread's time.
+const EARLY_SHARE: u32 = 10;
+/// How long `await_snapshot` waits at a time, and in all beyond a hundredth of the process's life.
+const ONE_WAIT: Duration = Duration::from_millis(50);
+const ALL_WAITS: Duration = Duration::from_millis(200);
 
 pub(super) struct Snapshots {
     interval: Duration,
-    beat: Duration,
-    /// When the last was begun. Locked while one is written.
-    published: Mutex<Instant>,
-    file: Mutex<Option<Arc<File>>>,
-    /// A new communicator is not in the file yet.
-    outdated: AtomicBool,
+    /// When the last was begun, and how long it took. Locked while one is written.
+    published: Mutex<(Instant, Duration)>,
+    /// The last, and the period of the heartbeat that its header promises.
+    file: Mutex<Option<(Arc<File>, Duration)>>,
+    /// How many early ones have been asked for, how many of those are waited for, and how many the
+    /// file answers.
+    asked: AtomicU64,
+    awaited: AtomicU64,
+    answered: AtomicU64,
+    /// The time spent in `await_snapshot`, and since when.
+    waited: Mutex<(Duration, Instant)>,
 }
 
 impl Snapshots {
     pub fn new(config: &Config) -> Self {
+        let (file, asked, awaited, answered) = Default::default();
         Self {
             interval: config.snapshot_interval,
-            beat: config.snapshot_interval.clamp(PERIOD, BEAT),
-            published: Mutex::new(Instant::now()),
-            file: Mutex::default(),
-            outdated: AtomicBool::new(false),
+            published: Mutex::new((Instant::now(), Duration::ZERO)),
+            waited: Mutex::new((Duration::ZERO, Instant::now())),
+            file,
+            asked,
+            awaited,
+            answered,
         }
     }
 }
 
 impl Files {
+    fn snapshot_interval(&self) -> Duration {
+        self.snapshots.interval.saturating_mul(self.pace().stretch)
+    }
+
+    /// Between snapshots, one word of the file is rewritten this often as the heartbeat.
+    fn heartbeat_period(&self) -> Duration {
+        self.snapshot_interval().clamp(PERIOD, self.pace().heartbeat())
+    }
+
     /// Publishes a snapshot now, if the record needs them.
     pub fn publish_snapshot(&self) {
         let Some(path) = &self.recorder.snapshot_path else { return };
-        let mut published = self.snapshots.published.lock();
-        *published = Instant::now();
-        self.snapshots.outdated.store(false, Relaxed);
-        match self.replace(path, FileKind::Snapshot, self.snapshots.beat.as_nanos() as u64) {
-            Ok(file) => *self.snapshots.file.lock() = Some(Arc::new(file)),
+        let snapshots = &self.snapshots;
+        let mut published = snapshots.published.lock();
+        let (since, asked) = (Instant::now(), snapshots.asked.load(Acquire));
+        let (beat, is_first) = (self.heartbeat_period(), snapshots.file.lock().is_none());
+        if !is_first && path.try_exists().is_ok_and(|exists| !exists) {
+            self.warn_once
+                .warn(format_args!("{} was deleted; it is written again", path.display()));
+        }
+        match self.replace(path, FileKind::Snapshot, beat.as_nanos() as u64) {
+            Ok(file) => *snapshots.file.lock() = Some((Arc::new(file), beat)),
             Err(error) => {
                 self.warn_once.warn(format_args!("cannot write {}: {error}", path.display()))
             }
         }
+        *published = (since, since.elapsed());
+        snapshots.answered.store(asked, Release);
     }
 
     /// Has the next snapshot come early, so that a rank that dies soon is known to its peers.
     pub fn hasten_snapshot(&self) {
-        self.snapshots.outdated.store(true, Relaxed);
+        self.snapshots.asked.fetch_add(1, Release);
+    }
+
+    /// The same, and waits a little for it unless such waits have cost too much already.
+    pub fn await_snapshot(&self, wake_writer: impl FnOnce()) {
+        let (snapshots, since) = (&self.snapshots, Instant::now());
+        let request = snapshots.asked.fetch_add(1, Release) + 1;
+        let (waited, start) = *snapshots.waited.lock();
+        if self.recorder.snapshot_path.is_none() || waited > ALL_WAITS + start.elapsed() / 100 {
+            return;
+        }
+        snapshots.awaited.fetch_max(request, Relaxed);
+        wake_writer();
+        while snapshots.answered.load(Acquire) < request && since.elapsed() < ONE_WAIT {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        snapshots.waited.lock().0 += since.elapsed();
     }
 
     pub(super) fn keep_snapshot_fresh(&self) {
-        let age = self.snapshots.published.lock().elapsed();
-        if self.snapshots.outdated.load(Relaxed) || age >= self.snapshots.interval {
+        let snapshots = &self.snapshots;
+        let (since, took) = *snapshots.published.lock();
+        let is_open =
+            |request: &AtomicU64| request.load(Relaxed) > snapshots.answered.load(Relaxed);
+        let early = EARLY_SHARE * took * self.pace().stretch;
+        if is_open(&snapshots.awaited)
+            || (is_open(&snapshots.asked) && since.elapsed() >= early)
+            || since.elapsed() >= self.snapshot_interval()
+        {
             self.publish_snapshot();
         }
     }
@@ -80,14 +130,15 @@ pub(crate) fn beat(shared: &Shared) {
     let snapshots = &shared.files.snapshots;
     while !shared.is_closing() {
         let (now, file) = (unix_now_ns(), snapshots.file.lock().clone());
-        if let Some(file) = file {
+        let period = file.as_ref().map_or_else(|| shared.files.heartbeat_period(), |file| file.1);
+        if let Some((file, _)) = file {
             let written =
                 file.write_all_at(&now.to_le_bytes(), offset_of!(Header, heartbeat) as u64);
             let _ = written.and_then(|()| file.sync_data());
         }
         if let Some(log) = shared.recorder.call_log.as_ref().filter(|log| !log.is_mapped()) {
-            log.beat(now, snapshots.beat.as_nanos() as u64);
+            log.beat(now, period.as_nanos() as u64);
         }
-        std::thread::park_timeout(snapshots.beat);
+        std::thread::park_timeout(period);
     }
 }

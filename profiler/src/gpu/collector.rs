@@ -54,6 +54,11 @@ pub(super) fn follow(comm: Communicator, shared: Arc<Shared>) -> Result<(), GpuE
 
 /// Waits until the ops that the GPU has finished by now are finished in the records too.
 pub(crate) fn settle() {
+    settle_until(Instant::now() + SETTLE);
+}
+
+/// The same, with a deadline that may be nearer.
+pub(crate) fn settle_until(deadline: Instant) {
     let owner = OWNER.load(Relaxed);
     if owner == 0 || owner != std::process::id() || IS_COLLECTOR.get() {
         return;
@@ -62,7 +67,8 @@ pub(crate) fn settle() {
     state.asked += 1;
     let pass = state.asked;
     WAKE.notify_one();
-    SERVED.wait_while_for(&mut state, |state| state.served < pass, SETTLE);
+    let patience = SETTLE.min(deadline.saturating_duration_since(Instant::now()));
+    SERVED.wait_while_for(&mut state, |state| state.served < pass, patience);
 }
 
 fn run() {

@@ -18,7 +18,7 @@ mod open;
 mod saved;
 mod timer;
 
-pub(crate) use collector::settle;
+pub(crate) use collector::{settle, settle_until};
 pub use error::GpuError;
 pub use timer::{GpuOp, GpuTimer};
 #[doc(hidden)]

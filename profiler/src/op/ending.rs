@@ -211,7 +211,7 @@ impl Live {
             row.dropped.fetch_add((!forced).into(), Relaxed);
             return;
         }
-        let mut next = recorder.sampling.lock();
+        let mut cursor = recorder.sampling.lock();
         let args = OpArgs::unpack(slot.held_args());
         let timer = end.timing.map_or(Timer::Host, |timing| timing.timer);
         let outcome =
@@ -232,7 +232,7 @@ impl Live {
             end: started + running,
             phases: phases.unwrap_or_default(),
         };
-        recorder.samples.push(&mut next, &sample);
+        recorder.push_sample(&mut cursor, &sample);
         // The time until an op gave up is no latency.
         if forced || end.result != WorkResult::Success {
             return;

@@ -1,6 +1,5 @@
 //! The shared library's logger and panic hook.
 
-use std::io::Write;
 use std::sync::{Once, OnceLock};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -20,6 +19,7 @@ pub fn add_log_sink(sink: LogSink) {
 
 pub(super) fn install() {
     static INSTALL: Once = Once::new();
+    let _no_fork = crate::process::delay_forks();
     INSTALL.call_once(|| {
         if log::set_logger(&Logger).is_ok() {
             log::set_max_level(LevelFilter::Info);
@@ -51,7 +51,7 @@ impl Log for Logger {
                 is_shown |= sink(record.level(), line.trim_end());
             }
             if !is_shown && record.level() <= Level::Warn {
-                let _ = std::io::stderr().write_all(line.as_bytes());
+                crate::say::to_stderr(&line);
             }
         }
     }

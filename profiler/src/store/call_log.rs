@@ -5,17 +5,17 @@ use std::io;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::Thread;
 use std::time::Duration;
 
 use collscope_record::layout::calls::{Entry, MAX_LENGTH};
 use collscope_record::layout::{FileKind, HEADER_WORDS, Header, Names, OpArgs, Wire};
-use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use super::disk::{self, Advice};
+use super::mapped::{MappedFile, Tampering};
 use crate::clock::Clock;
 use crate::label::NAMES;
 use crate::process::thread_id;
@@ -37,8 +37,6 @@ pub(crate) struct CallLog {
     /// Empty where mapping is not safe; each entry is then a system call.
     words: &'static [AtomicU64],
     writer: SpinLock<Writer>,
-    /// Where the reserved pages end.
-    ready: AtomicUsize,
     /// Where the resident pages begin, until the log is closed. Locked while the file grows.
     resident: Mutex<Option<usize>>,
     /// The end of the writer's step, beyond which the background thread prepares the next ones.
@@ -47,7 +45,7 @@ pub(crate) struct CallLog {
     helper: OnceLock<Thread>,
     /// Why the log stopped, until the background thread tells the user.
     error: Mutex<Option<io::Error>>,
-    _map: Option<MmapRaw>,
+    mapped: Option<MappedFile>,
 }
 
 struct Writer {
@@ -69,14 +67,14 @@ impl CallLog {
         let mut words: Vec<u64> = header[..HEADER_WORDS].iter().map(Wire::get).collect();
         words[offset_of!(Header, kind) / 8] = FileKind::Calls as u64;
         words[offset_of!(Header, used) / 8] = HEADER_WORDS as u64;
+        let heartbeat = words[offset_of!(Header, heartbeat) / 8];
         write_at(&file, 0, words.into_iter())?;
         // The mapping is as large as the log may ever be, which a limit on addresses cannot spare.
         let sizes = (36..=40).rev().filter(|_| mapped && !disk::addresses_are_limited());
-        let map = sizes
-            .into_iter()
-            .find_map(|power| MmapOptions::new().len(1 << power).map_raw(&file).ok());
-        // SAFETY: `self` keeps the mapping, and only words below `reserved` are touched.
-        let words = map.as_ref().map_or(&[][..], |map| unsafe { disk::words_of(map) });
+        let map =
+            |power: u32| MappedFile::new(file.try_clone().ok()?, 1 << (power - 3), heartbeat).ok();
+        let mapped = sizes.into_iter().find_map(map);
+        let words = mapped.as_ref().map_or(&[][..], |mapped| mapped.words);
         let (tail, recent) = (HEADER_WORDS, Box::new([([0; 7], 0); SHAPES]));
         let writer =
             Writer { tail, reserved: tail, lost: 0, closed: false, names: 0, shapes: 0, recent };
@@ -84,12 +82,11 @@ impl CallLog {
             file,
             words,
             writer: SpinLock::new(writer),
-            ready: AtomicUsize::new(tail),
             resident: Mutex::new(Some(0)),
             wanted: AtomicUsize::new(0),
             helper: OnceLock::new(),
             error: Mutex::default(),
-            _map: map,
+            mapped,
         })
     }
 
@@ -158,7 +155,7 @@ impl CallLog {
 
     pub fn anchor(&self, clock: &Clock) {
         let (ticks, unix_ns) = clock.anchor();
-        if let Some(mut writer) = self.writer.lock_within(PATIENCE) {
+        if let Some(mut writer) = self.writer.try_lock_for(PATIENCE) {
             self.append(&mut writer, Entry::Anchor, 0, 2, [ticks, unix_ns]);
         }
     }
@@ -169,7 +166,14 @@ impl CallLog {
 
     pub fn beat(&self, unix_ns: u64, period_ns: u64) {
         self.set_header(offset_of!(Header, heartbeat_period), period_ns);
-        self.set_header(offset_of!(Header, heartbeat), unix_ns);
+        match &self.mapped {
+            Some(mapped) => mapped.beat(unix_ns),
+            None => self.set_header(offset_of!(Header, heartbeat), unix_ns),
+        }
+    }
+
+    pub fn tampering(&self) -> Option<Tampering> {
+        self.mapped.as_ref()?.inspect()
     }
 
     pub fn take_error(&self) -> Option<io::Error> {
@@ -178,12 +182,15 @@ impl CallLog {
 
     /// Ends the log, and gives back the room that it did not use.
     pub fn close(&self) {
-        let Some(mut writer) = self.writer.lock_within(PATIENCE) else { return };
+        let Some(mut writer) = self.writer.try_lock_for(PATIENCE) else { return };
         (writer.reserved, writer.closed) = (0, true);
         *self.resident.lock() = None;
         self.set_header(offset_of!(Header, used), writer.tail as u64);
         self.set_header(offset_of!(Header, exited), 1);
-        let _ = self.file.set_len(writer.tail as u64 * 8);
+        match &self.mapped {
+            Some(mapped) => mapped.cut(writer.tail),
+            None => drop(self.file.set_len(writer.tail as u64 * 8)),
+        }
     }
 
     fn set_header(&self, offset: usize, value: u64) {
@@ -294,15 +301,17 @@ impl CallLog {
     }
 
     fn make_ready(&self, end: usize) -> io::Result<()> {
-        if end <= self.ready.load(Acquire) {
+        let Some(mapped) = self.mapped.as_ref().filter(|mapped| mapped.len() < end) else {
             return Ok(());
+        };
+        if !mapped.is_intact() {
+            return Err(io::Error::other("its file was truncated or overwritten"));
         }
         let resident = self.resident.lock();
-        let start = self.ready.load(Acquire);
+        let start = mapped.len();
         if resident.is_some() && start < end {
-            disk::reserve(&self.file, start..end)?;
+            mapped.reserve(start..end)?;
             disk::advise(&self.words[start..end], Advice::AboutToWrite);
-            self.ready.store(end, Release);
         }
         Ok(())
     }

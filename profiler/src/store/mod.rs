@@ -1,30 +1,43 @@
 //! The memory that holds a process's record: a mapped file, or anonymous pages.
 //!
-//! The address range for the largest size allowed is mapped once, so nothing ever moves. The file
-//! is kept a little ahead of what is used, so the op's path can take a block with no system call.
+//! The address range for the largest size allowed is mapped once, so nothing ever moves. A page of
+//! the file gets its disk blocks before its first write, and most get them ahead of need. Anyone can
+//! overwrite the file, so nothing that is read from it is trusted to be in range.
 
 pub(crate) mod call_log;
 pub(crate) mod disk;
+mod inherit;
+mod mapped;
+mod pages;
+mod retired;
+mod sigbus;
 pub(crate) mod totals;
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use std::ops::Range;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::Duration;
 
 use collscope_record::layout::{
-    BUCKET_PAGE_WORDS, CommHeader, HEADER_WORDS, Header, Image, LatencyBlock, Overlay, RowBlock,
-    Section, Wire,
+    BUCKET_PAGE_WORDS, HEADER_WORDS, Header, Image, LatencyBlock, Overlay, RowBlock, Section, Wire,
 };
 use memmap2::{MmapOptions, MmapRaw};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
+use self::mapped::MappedFile;
+pub(crate) use self::mapped::Tampering;
+use self::pages::Pages;
+pub(crate) use self::retired::Destroyed;
+use self::retired::{Heir, Retired};
 use crate::spin::SpinLock;
 
-/// Room for about 1,000 pages of buckets between two visits of the background thread.
-const HEADROOM_WORDS: usize = (1 << 20) / 8;
+/// Room for about 100 pages of buckets between two visits of the background thread.
+const HEADROOM_WORDS: usize = (128 << 10) / 8;
 const LINE_WORDS: usize = 8;
+/// How long a new communicator waits for a copy of the record before it takes an old one's room.
+const COPY_PATIENCE: Duration = Duration::from_millis(500);
 
 /// The sizes of block that rows take.
 #[derive(Clone, Copy)]
@@ -40,17 +53,26 @@ impl Block {
     }
 }
 
+enum Memory {
+    Anonymous { _map: MmapRaw },
+    File(Pages),
+}
+
+struct Space {
+    used: usize,
+    /// For each size of block, the first free one; each holds the offset of the next.
+    free: [u64; 3],
+}
+
 pub(crate) struct Store {
     words: &'static [AtomicU64],
-    /// Locked while it grows.
-    file: Option<Mutex<File>>,
-    /// The words that are safe to touch.
-    reserved: AtomicUsize,
-    /// For each size of block, the first free one; each holds the offset of the next.
-    free: SpinLock<[u64; 3]>,
-    /// The sections of destroyed communicators, oldest first.
-    retired: Mutex<VecDeque<&'static [AtomicU64]>>,
-    _map: MmapRaw,
+    space: SpinLock<Space>,
+    retired: Mutex<Retired>,
+    /// Shared while the record is copied, since a copy must not see totals on their way to an heir.
+    pub copying: RwLock<()>,
+    /// Reading a hole of its file takes room, as on tmpfs.
+    pub holes_cost_to_read: bool,
+    memory: Memory,
 }
 
 impl Store {
@@ -58,131 +80,208 @@ impl Store {
         let map = MmapOptions::new().len(max_words * 8).no_reserve_swap().map_anon()?;
         // Huge pages would make all of a sparse record resident.
         let _ = map.advise(memmap2::Advice::NoHugePage);
-        Ok(Self::new(map.into(), None, max_words))
+        let map = MmapRaw::from(map);
+        // SAFETY: the store keeps the mapping, and whoever holds its words also holds the store.
+        Ok(Self::new(unsafe { disk::words_of(&map) }, Memory::Anonymous { _map: map }))
     }
 
-    /// `first_words` are reserved at once.
-    pub fn in_file(file: File, max_words: usize, first_words: usize) -> io::Result<Self> {
-        let reserved = (first_words + HEADROOM_WORDS).min(max_words);
-        disk::reserve(&file, 0..reserved)?;
-        let store =
-            Self::new(MmapOptions::new().len(max_words * 8).map_raw(&file)?, Some(file), reserved);
-        disk::advise(store.words, disk::Advice::Sparse);
-        Ok(store)
+    pub fn in_file(file: File, max_words: usize) -> io::Result<Self> {
+        let holes_cost_to_read = disk::is_in_memory(&file);
+        let pages = Pages::new(MappedFile::new(file, max_words, 0)?);
+        disk::advise(pages.file.words, disk::Advice::Sparse);
+        pages.reserve(0..HEADER_WORDS);
+        if let Some(error) = pages.error.lock().take() {
+            return Err(error);
+        }
+        Ok(Self { holes_cost_to_read, ..Self::new(pages.file.words, Memory::File(pages)) })
     }
 
-    fn new(map: MmapRaw, file: Option<File>, reserved: usize) -> Self {
-        let store = Self {
-            // SAFETY: `self` keeps the mapping, and `image` and `append` stop at `reserved`.
-            // Whoever holds words from `append` also holds the store.
-            words: unsafe { disk::words_of(&map) },
-            file: file.map(Mutex::new),
-            reserved: reserved.into(),
-            free: SpinLock::new([0; 3]),
-            retired: Mutex::default(),
-            _map: map,
-        };
+    fn new(words: &'static [AtomicU64], memory: Memory) -> Self {
+        let space = SpinLock::new(Space { used: HEADER_WORDS, free: [0; 3] });
+        let (retired, copying) = Default::default();
+        let store = Self { words, space, retired, copying, holes_cost_to_read: false, memory };
         store.header().used.set(HEADER_WORDS as u64);
         store
     }
 
+    #[inline]
+    fn pages(&self) -> Option<&Pages> {
+        if let Memory::File(pages) = &self.memory { Some(pages) } else { None }
+    }
+
     pub fn is_mapped(&self) -> bool {
-        self.file.is_some()
+        self.pages().is_some()
     }
 
     #[inline]
     pub fn image(&self) -> Image<'_> {
-        Image::new(&self.words[..self.reserved.load(Acquire)]).expect("the header is reserved")
+        let len = self.pages().map_or(self.words.len(), |pages| pages.file.len());
+        Image::new(&self.words[..len]).expect("the header is reserved")
     }
 
     pub fn header(&self) -> &Header {
         self.image().header()
     }
 
-    /// Grows the file so that `words` more fit, with headroom if the limit allows.
-    pub fn make_room(&self, words: usize) -> io::Result<()> {
-        let Some(file) = &self.file else { return Ok(()) };
-        let file = file.lock();
-        let (reserved, needed) =
-            (self.reserved.load(Acquire), self.header().used.get() as usize + words);
-        let target = (needed + HEADROOM_WORDS).min(self.words.len());
-        if reserved < target && reserved < needed + HEADROOM_WORDS * 3 / 4 {
-            disk::reserve(&file, reserved..target)?;
-            self.reserved.store(target, Release);
+    /// Writes the heartbeat.
+    pub fn beat(&self, unix_ns: u64) {
+        match self.pages() {
+            Some(pages) => pages.file.beat(unix_ns),
+            None => self.header().heartbeat.publish(unix_ns),
         }
-        Ok(())
+    }
+
+    /// False for good once someone has truncated or overwritten its file.
+    pub fn is_intact(&self) -> bool {
+        self.pages().is_none_or(|pages| pages.file.is_intact())
+    }
+
+    pub fn tampering(&self) -> Option<Tampering> {
+        self.pages()?.file.inspect()
+    }
+
+    /// Grows the file so that `words` more fit, with headroom if the limit allows. The error is
+    /// that of any growth since the last call.
+    pub fn make_room(&self, words: usize) -> io::Result<()> {
+        let Some(pages) = self.pages() else { return Ok(()) };
+        let earlier = pages.error.lock().take();
+        let used = self.space.lock().used;
+        pages.reserve(used..(used + words + HEADROOM_WORDS).min(self.words.len()));
+        earlier.or(pages.error.lock().take()).map_or(Ok(()), Err)
+    }
+
+    fn offsets(&self, words: &[AtomicU64]) -> Range<usize> {
+        let start = (words.as_ptr().addr() - self.words.as_ptr().addr()) / 8;
+        start..start + words.len()
+    }
+
+    fn reserve_at(&self, words: Range<usize>) -> bool {
+        words.is_empty() || self.pages().is_none_or(|pages| pages.reserve(words))
+    }
+
+    /// Makes words of a hole safe to write, and says whether the disk had room for them.
+    pub fn reserve(&self, words: &[AtomicU64]) -> bool {
+        self.reserve_at(self.offsets(words))
+    }
+
+    /// The same for words that cannot be done without. On a full disk, only this process sees them.
+    pub fn require(&self, words: &[AtomicU64]) {
+        self.pages().inspect(|pages| pages.reserve_or_detach(self.offsets(words)));
     }
 
     /// Adds a section of zeros that starts on a cache line. The words live as long as the store.
     pub fn add_section(&self, kind: Section, words: usize) -> Option<&'static [AtomicU64]> {
-        let _appending = self.free.lock();
-        let used = self.header().used.get() as usize;
-        if used + 2 * LINE_WORDS + words > self.reserved.load(Acquire) {
-            return None;
-        }
-        let padding = (used + 2).next_multiple_of(LINE_WORDS) - (used + 2);
-        self.append(Section::Padding, padding)?;
-        let at = self.append(kind, words)?;
-        Some(&self.words[at..at + words])
+        self.add_sparse_section(kind, words, 0..0)
     }
 
-    /// The offset of a block of zeros. Makes no system call.
+    /// The same, but a part of it is a hole until it is [reserved](Self::reserve).
+    pub fn add_sparse_section(
+        &self,
+        kind: Section,
+        words: usize,
+        hole: Range<usize>,
+    ) -> Option<&'static [AtomicU64]> {
+        let mut space = self.space.lock();
+        let at = (space.used + 2).next_multiple_of(LINE_WORDS);
+        // Readers look at the word after the last section.
+        let (end, padding) = (at + words + 1, at - space.used - 2);
+        let fits = end <= self.words.len()
+            && self.reserve_at(space.used..at + hole.start)
+            && self.reserve_at((at + hole.end).min(end - 2)..end);
+        fits.then(|| {
+            self.append(&mut space, Section::Padding, padding);
+            self.append(&mut space, kind, words);
+            &self.words[at..at + words]
+        })
+    }
+
+    /// The offset of a block of zeros.
     #[cold]
     pub fn take_block(&self, block: Block) -> Option<u64> {
-        let mut free = self.free.lock();
-        match free[block as usize] {
-            0 => self.append(Section::Block, block.words()).map(|at| at as u64),
-            at => {
-                free[block as usize] = self.words[at as usize].get();
-                self.words[at as usize].set(0);
-                Some(at)
-            }
+        let mut space = self.space.lock();
+        let (free, end) = (space.free[block as usize], space.used + block.words() + 2);
+        if (1..space.used as u64).contains(&free) {
+            space.free[block as usize] = self.words[free as usize].get();
+            self.words[free as usize].set(0);
+            return Some(free);
         }
+        (end <= self.words.len() && self.reserve_at(space.used..end))
+            .then(|| self.append(&mut space, Section::Block, block.words()) as u64)
     }
 
-    pub fn give_back(&self, block: Block, at: u64) {
-        let words = &self.words[at as usize..][..block.words()];
+    fn give_back(&self, block: Block, at: u64) {
+        let Some(words) = self.image().from(at).and_then(|rest| rest.get(..block.words())) else {
+            return;
+        };
         words.iter().for_each(|word| word.set(0));
-        let mut free = self.free.lock();
-        words[0].set(std::mem::replace(&mut free[block as usize], at));
+        words[0].set(std::mem::replace(&mut self.space.lock().free[block as usize], at));
     }
 
-    fn append(&self, kind: Section, words: usize) -> Option<usize> {
-        let used = &self.header().used;
-        let (at, end) = (used.get() as usize, used.get() as usize + 1 + words);
-        if end > self.reserved.load(Acquire) {
+    fn append(&self, space: &mut Space, kind: Section, words: usize) -> usize {
+        let at = space.used;
+        space.used += 1 + words;
+        self.words[at].publish(kind.prefix(words));
+        self.header().used.publish(space.used as u64);
+        at + 1
+    }
+
+    /// A section for a communicator. Destroyed ones give way once they fill an eighth of the record,
+    /// or half if no two are alike, and whenever there is no other room.
+    pub fn comm_section(&self, words: usize, hole: Range<usize>) -> Option<&'static [AtomicU64]> {
+        let eighth = self.words.len() / 8;
+        let eighths_retired = self.retired.lock().words / eighth;
+        // The last eighth is left to the histograms.
+        let fits = self.space.lock().used + words <= 7 * eighth;
+        let add = || self.add_sparse_section(Section::Comm, words, hole.clone());
+        let reuse = |heir| self.reuse(words, &hole, heir);
+        let early = match eighths_retired {
+            0 => None,
+            1..4 => reuse(Heir::Alike),
+            _ => reuse(Heir::OfSameLibrary),
+        };
+        early
+            .or_else(|| fits.then(add).flatten())
+            .or_else(|| reuse(Heir::OfSameLibrary))
+            .or_else(add)
+            .or_else(|| reuse(Heir::AnyOrNone))
+    }
+
+    fn reuse(&self, words: usize, hole: &Range<usize>, heir: Heir) -> Option<&'static [AtomicU64]> {
+        if self.retired.lock().words == 0 {
             return None;
         }
-        self.words[at].publish(kind.prefix(words));
-        used.publish(end as u64);
-        Some(at + 1)
-    }
-
-    /// A section for a communicator. Near the limit, the oldest destroyed one gives up its own.
-    pub fn comm_section(&self, words: usize) -> Option<&'static [AtomicU64]> {
-        // The last eighth is left to the histograms.
-        let fits = self.header().used.get() as usize + words <= self.words.len() / 8 * 7;
-        let add = || self.add_section(Section::Comm, words);
-        fits.then(add).flatten().or_else(|| self.reuse(words)).or_else(add)
-    }
-
-    fn reuse(&self, words: usize) -> Option<&'static [AtomicU64]> {
+        let _no_copy = self.copying.try_write_for(COPY_PATIENCE);
         let mut retired = self.retired.lock();
-        let oldest = retired.iter().position(|section| section.len() >= words)?;
-        let section = retired.remove(oldest)?;
-        CommHeader::over(section)?.serial.set(0);
+        let old = retired.take(words, heir)?;
+        if !(self.reserve(&old.section[..hole.start])
+            && self.reserve(&old.section[hole.end..words]))
+        {
+            retired.push(old);
+            return None;
+        }
+        old.view.header.serial.set(0);
         fence(Release);
-        totals::give_back_blocks(self, section);
-        section.iter().filter(|word| word.get() != 0).for_each(|word| word.set(0));
+        inherit::hand_over(self, &old.view, retired.heir(&old).map(|heir| &heir.view));
+        let is_written = |&at: &usize| self.pages().is_none_or(|pages| pages.is_ready(at));
+        let written = self.offsets(old.section).filter(is_written).map(|at| &self.words[at]);
+        written.filter(|word| word.get() != 0).for_each(|word| word.set(0));
         self.header().comms_replaced.add(1);
-        Some(section)
+        Some(old.section)
     }
 
     /// Keeps a destroyed communicator's record until its room is needed.
-    pub fn retire(&self, section: &'static [AtomicU64]) {
+    pub fn retire(&self, destroyed: Destroyed) {
         if self.is_mapped() {
-            disk::advise(section, disk::Advice::DoneWith);
+            disk::advise(destroyed.section, disk::Advice::DoneWith);
         }
-        self.retired.lock().push_back(section);
+        self.retired.lock().push(destroyed);
+    }
+
+    /// Keeps the counts of a destroyed communicator that the record had no room for.
+    pub fn keep_counts_of(&self, left_out: &Destroyed) {
+        let retired = self.retired.lock();
+        retired
+            .heir(left_out)
+            .inspect(|heir| inherit::hand_over(self, &left_out.view, Some(&heir.view)));
     }
 }

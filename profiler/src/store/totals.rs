@@ -48,7 +48,7 @@ pub(crate) fn count<'a>(
 }
 
 /// A block in a list: it has the size of a row, and starts with its key and the next one's offset.
-trait Listed: Overlay {
+pub(super) trait Listed: Overlay {
     fn key_and_next(&self) -> [&AtomicU64; 2];
 }
 
@@ -79,7 +79,11 @@ fn block_of<'a, T: Listed>(
 }
 
 #[cold]
-fn find<'a, T: Listed>(store: Option<&'a Store>, mut block: &'a T, key: u64) -> Option<&'a T> {
+pub(super) fn find<'a, T: Listed>(
+    store: Option<&'a Store>,
+    mut block: &'a T,
+    key: u64,
+) -> Option<&'a T> {
     loop {
         let [own, next] = block.key_and_next();
         if own.get() == 0 {
@@ -107,7 +111,7 @@ pub(crate) fn add_sample(store: &Store, row: &RowBlock, sample: &Measured) -> Op
     let latency = LatencyBlock::over(follow(store, &row.latency, Block::Latency)?)?;
     let bucket = bucket_of(sample.running);
     let page = follow(store, &latency.pages[bucket / BUCKET_PAGE_WORDS], Block::Page)?;
-    page[bucket % BUCKET_PAGE_WORDS].add(1);
+    page.get(bucket % BUCKET_PAGE_WORDS)?.add(1);
     let count = latency.count.get();
     latency.min.set(if count == 0 {
         sample.running
@@ -126,32 +130,4 @@ pub(crate) fn add_sample(store: &Store, row: &RowBlock, sample: &Measured) -> Op
     }
     latency.count.publish(count + 1);
     Some(())
-}
-
-/// Frees the blocks of a communicator whose section is about to be reused.
-pub(super) fn give_back_blocks(store: &Store, section: &[AtomicU64]) {
-    let image = store.image();
-    let free_latency = |row: &RowBlock| {
-        let Some(latency) = image.at::<LatencyBlock>(row.latency.get()) else { return };
-        let pages = latency.pages.iter().map(Wire::get).filter(|&page| page != 0);
-        pages.for_each(|page| store.give_back(Block::Page, page));
-        store.give_back(Block::Latency, row.latency.get());
-    };
-    let Some(view) = CommView::new(section) else { return };
-    for first in view.sites {
-        let mut at = first.next.get();
-        while let Some(next) = image.at::<SiteBlock>(at).map(|site| site.next.get()) {
-            store.give_back(Block::Row, std::mem::replace(&mut at, next));
-        }
-    }
-    for first in view.rows {
-        free_latency(first);
-        let mut at = first.next.get();
-        while let Some(row) = image.at::<RowBlock>(at) {
-            free_latency(row);
-            let next = row.next.get();
-            store.give_back(Block::Row, at);
-            at = next;
-        }
-    }
 }

@@ -15,6 +15,9 @@ use crate::shared::Shared;
 
 /// A few tens of MB, however large the job.
 const OP_BUDGET: usize = 200_000;
+/// A training process reads no more records than this.
+const MOST_RECORDS: usize = 256;
+const MOST_LINES: usize = 12;
 
 /// Logs the diagnosis of the peers' records, if this is the first rank to ask for it.
 pub(super) fn report(shared: &Shared, request: u64) {
@@ -32,6 +35,15 @@ pub(super) fn report(shared: &Shared, request: u64) {
         number.and_then(|number| number.parse::<u64>().ok()).is_some_and(|number| number < request)
     });
     earlier.for_each(|entry| drop(fs::remove_file(entry.path())));
+    let files = reader::files_in(dir).unwrap_or_default();
+    if files.len() > MOST_RECORDS {
+        let (records, dir) = (files.len(), dir.display());
+        error!(
+            "{records} records are too many to read here; `collscope analyze {dir}` names the cause"
+        );
+        let _ = lock.write_all(b"reported\n");
+        return;
+    }
     if !shared.recorder.store.is_mapped() {
         // The peers must see the request and publish what they know first.
         std::thread::sleep(shared.files.answer_time());
@@ -44,7 +56,7 @@ pub(super) fn report(shared: &Shared, request: u64) {
         ..LoadOptions::default()
     };
     let mut job = JobBuilder::default();
-    reader::load(&reader::files_in(dir).unwrap_or_default(), &options, &mut job, &|_| {});
+    reader::load(&files, &options, &mut job, &|_| {});
     let job = job.finish();
     let (ranks, size) = (job.ranks().len(), job.comms().iter().filter_map(|comm| comm.size).max());
     let caveat = match job.world_size().max(size).filter(|&size| size as usize > ranks) {
@@ -54,11 +66,13 @@ pub(super) fn report(shared: &Shared, request: u64) {
         ),
         None => String::new(),
     };
-    error!(
-        "desync report from {}{caveat}:\n{}",
-        dir.display(),
-        diagnose(&job).to_string().trim_end()
-    );
+    let (verdict, dir) = (diagnose(&job).to_string(), dir.display());
+    let mut lines: Vec<String> = verdict.lines().map(str::to_owned).collect();
+    if lines.len() > MOST_LINES {
+        lines.truncate(MOST_LINES - 1);
+        lines.push(format!("`collscope analyze {dir}` has the rest"));
+    }
+    error!("desync report from {dir}{caveat}:\n{}", lines.join("\n"));
     let _ = lock.write_all(b"reported\n");
 }
 

@@ -14,15 +14,26 @@ use crate::threads::catch;
 
 /// How long the policy waits for a disk that hangs.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// How long the dump waits for its cause to be logged first. Standard error may be a full pipe.
+const LOG_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) fn handle(shared: &Arc<Shared>, state: Arc<CommState>, incident: Incident) {
-    error!("{}", incident.report);
-    let failure = incident.failure;
+    let Incident { failure, report } = incident;
+    let (logged, is_logged) = mpsc::channel::<()>();
+    let line = report.clone();
+    let log = move || {
+        error!("{line}");
+        drop(logged);
+    };
+    if !shared.incidents.spawn("log", log) {
+        error!("{report}");
+    }
     let (dumped, is_dumped) = mpsc::channel::<()>();
     let (reported, is_reported) = mpsc::channel::<()>();
     let (own, rank, timed_out) =
         (shared.clone(), state.global_rank(), failure.result == WorkResult::Timeout);
     shared.incidents.spawn("dump", move || {
+        let _ = is_logged.recv_timeout(LOG_PATIENCE);
         let request = own.files.dump_for_trouble(rank);
         drop(dumped);
         // Under `collscope run`, that prints the verdict, and no rank reads its peers' records.
@@ -43,10 +54,11 @@ pub(super) fn handle(shared: &Arc<Shared>, state: Arc<CommState>, incident: Inci
     if policy == Policy::Report {
         return;
     }
+    let answer_time = shared.files.answer_time();
     let apply = move || {
         let _ = is_dumped.recv_timeout(PATIENCE);
         if policy == Policy::AbortProcess {
-            let _ = is_reported.recv_timeout(PATIENCE);
+            let _ = is_reported.recv_timeout(PATIENCE + answer_time);
             error!("aborting the process, as on_timeout says");
             log::logger().flush();
             std::process::abort();
@@ -60,7 +72,10 @@ pub(super) fn handle(shared: &Arc<Shared>, state: Arc<CommState>, incident: Inci
     }
 }
 
-pub(super) fn dump_in_background(shared: &Arc<Shared>) {
+pub(super) fn dump_after_panic(shared: &Arc<Shared>, panic: String) {
     let own = shared.clone();
-    shared.incidents.spawn("dump", move || own.files.dump_or_complain(None));
+    shared.incidents.spawn("dump", move || {
+        error!("the watchdog panicked, and carries on: {panic}");
+        own.files.dump_or_complain(None);
+    });
 }

@@ -1,7 +1,7 @@
 //! The watchdog's thread: the heartbeat, and the search for ops past their time.
 //!
-//! It never waits for a file or for the library's abort callback, so that a rank whose disk hangs
-//! does not look dead. Those run on other threads.
+//! It never waits for a file, the log or the library's abort callback, so that a rank whose disk
+//! hangs does not look dead. Those run on other threads.
 
 mod desync;
 mod history;
@@ -11,15 +11,13 @@ mod watch;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use collscope_record::layout::Wire;
 use collscope_record::reader::unix_now_ns;
 
 pub(crate) use history::History;
 pub(crate) use watch::Watch;
 
 use crate::recorder::ANCHOR_PERIOD;
-use crate::say::error;
-use crate::shared::Shared;
+use crate::shared::{Deadline, Shared};
 use crate::threads::catch;
 
 pub(crate) const PERIOD: Duration = Duration::from_millis(50);
@@ -29,34 +27,40 @@ pub(crate) fn run(shared: &Arc<Shared>) {
     let mut panicked: Option<Instant> = None;
     while !shared.is_closing() {
         std::thread::park_timeout(PERIOD);
-        if let Err(panic) = catch(|| patrol(shared))
+        if let Err(panic) = catch(|| patrol(shared, Polling::On))
             && panicked
                 .replace(Instant::now())
                 .is_none_or(|last| last.elapsed() > Duration::from_secs(60))
         {
-            error!("the watchdog panicked, and carries on: {panic}");
-            incident::dump_in_background(shared);
+            incident::dump_after_panic(shared, panic);
         }
         if anchored.elapsed() > ANCHOR_PERIOD {
             anchored = Instant::now();
             shared.recorder.anchor();
         }
         if shared.is_abandoned() {
-            shared.close();
+            shared.close(Deadline::from_now());
         }
     }
 }
 
+/// Whether the libraries are asked for errors. At exit they may be half torn down.
+#[derive(PartialEq)]
+pub(crate) enum Polling {
+    On,
+    Off,
+}
+
 /// One look at every communicator.
-pub(crate) fn patrol(shared: &Arc<Shared>) {
+pub(crate) fn patrol(shared: &Arc<Shared>, polling: Polling) {
     let (recorder, now) = (&shared.recorder, unix_now_ns());
-    recorder.store.header().heartbeat.publish(now);
+    recorder.store.beat(now);
     if let Some(log) = recorder.call_log.as_ref().filter(|log| log.is_mapped()) {
         log.beat(now, PERIOD.as_nanos() as u64);
     }
     // The library's callback may register or drop a communicator, so the list is not locked.
-    for state in shared.comms() {
-        state.poll_errors();
+    if polling == Polling::On {
+        shared.comms().iter().for_each(|state| state.poll_errors());
     }
     recorder.history.lock().look(&shared.comms());
     let mut incidents = Vec::new();

@@ -27,14 +27,14 @@ impl Watch {
     }
 
     fn is_unused(&self) -> bool {
-        self.state.is_closed() && !self.state.has_ops_in_flight()
+        self.state.is_closed() && !self.state.has_ops_in_flight() && self.state.ring_is_whole()
     }
 
     /// Sets the result of each op that is past its time. Says whether no op is in flight.
     pub fn look(&mut self) -> bool {
         let (state, slots) = (&*self.state, self.state.view.slots);
         let slot = |ticket: u64| &slots[(ticket - 1) as usize % slots.len()];
-        let head = state.view.header.position.head.observe();
+        let head = state.view.header.position.head.observe().max(self.seen);
         let known = self.in_flight.len();
         let first = self.seen.max(head.saturating_sub(slots.len() as u64));
         let (before, after) = slots.split_at(first as usize % slots.len());

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use collscope_profiler::{CommInfo, DType, Op, Phase, Profiler};
+use collscope_profiler::{CommInfo, DType, Op, Phase, Profiler, WorkResult};
 
 use crate::support::{allreduce, comm, run_ops};
 
@@ -84,12 +84,68 @@ fn ready_then_wait() {
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
 }
 
+/// As crash reporters do, it says a word and passes the signal to the handler that it replaced.
+fn install_a_handler_of_the_hosts() {
+    static EARLIER: std::sync::OnceLock<libc::sigaction> = std::sync::OnceLock::new();
+    extern "C" fn handler(signal: i32) {
+        // SAFETY: these calls are safe in a handler, and the pointers are valid.
+        unsafe {
+            libc::write(2, c"the host's handler\n".as_ptr().cast(), 19);
+            libc::sigaction(signal, EARLIER.get().unwrap(), std::ptr::null_mut());
+            libc::raise(signal);
+        }
+    }
+    let current = || {
+        // SAFETY: zeros are an action, and the call only writes to it.
+        unsafe {
+            let mut current: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGBUS, std::ptr::null(), &mut current);
+            current
+        }
+    };
+    EARLIER.get_or_init(current);
+    let ours = handler as *const () as usize;
+    // SAFETY: the handler has the right type.
+    unsafe { libc::signal(libc::SIGBUS, ours) };
+    crate::support::wait_until("the profiler goes first again", || current().sa_sigaction != ours);
+}
+
+/// Forks while another thread makes the process's first labels and profiler.
+fn fork_beside_first_uses() {
+    let starter = std::thread::spawn(|| {
+        (0..3000).for_each(|number| _ = collscope_profiler::Label::new(&number.to_string()));
+        Profiler::new(Default::default())
+    });
+    let mut children = Vec::new();
+    while !starter.is_finished() && children.len() < 20 {
+        // SAFETY: the child uses only the profiler, and an alarm ends it if that hangs.
+        unsafe {
+            children.push(libc::fork());
+            if children.last() == Some(&0) {
+                libc::alarm(50);
+                run_ops(&comm(&Profiler::new(Default::default())), 1);
+                libc::_exit(0);
+            }
+        }
+    }
+    for child in children {
+        let mut status = -1;
+        // SAFETY: the pointer is to a valid int.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!(status, 0);
+    }
+    println!("ready");
+}
+
 fn play(role: &str) {
     if let Some(bytes) = number("FILE_LIMIT") {
         // SAFETY: the pointer is to a valid limit.
         unsafe {
             libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes })
         };
+    }
+    if role == "fork early" {
+        return fork_beside_first_uses();
     }
     let profiler = Profiler::from_env().unwrap();
     if role == "unconnected" {
@@ -120,6 +176,47 @@ fn play(role: &str) {
                 op.start_phase(Phase::Ctrl);
                 op.finish();
             }
+        }
+        // As "busy", with an op in flight whose communicator is gone, until its input ends.
+        "working" => {
+            if number("HANDLER").is_some() {
+                install_a_handler_of_the_hosts();
+            }
+            let other = comm(&profiler);
+            let held = other.begin(allreduce());
+            let waiter = std::thread::spawn(ready_then_wait);
+            while !waiter.is_finished() {
+                run_ops(&own, 10);
+                std::thread::sleep(Duration::from_micros(number("PAUSE_US").unwrap_or(0)));
+            }
+            drop(other);
+            run_ops(&comm(&profiler), 10);
+            assert_eq!((held.finish(), own.failure()), (WorkResult::Success, None));
+        }
+        "own fault" => {
+            if number("HANDLER").is_some() {
+                install_a_handler_of_the_hosts();
+            }
+            ready_then_wait();
+            let file = tempfile::tempfile().unwrap();
+            let map = memmap2::MmapOptions::new().len(8).map_raw(&file).unwrap();
+            // SAFETY: the read is beyond the file's end, and so never returns.
+            unsafe { map.as_ptr().read_volatile() };
+        }
+        "stuck at exit" => {
+            let stall = |_: &collscope_profiler::Sample| std::thread::sleep(Duration::MAX);
+            let abort = |_: &collscope_profiler::Failure| std::thread::sleep(Duration::MAX);
+            let profilers = [(); 3].map(|()| {
+                let config = collscope_profiler::Config::from_env().unwrap();
+                let profiler = Profiler::builder(config).reporter(stall).build();
+                let comm = profiler.communicator(CommInfo::new("nccl", 2, 0, 1)).on_abort(abort);
+                let comm = comm.register();
+                run_ops(&comm, 1);
+                comm.begin(allreduce()).fail(WorkResult::CommError, 1);
+                comm
+            });
+            ready_then_wait();
+            std::mem::forget(profilers);
         }
         "paced" => {
             println!("ready");

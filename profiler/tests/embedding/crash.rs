@@ -146,6 +146,22 @@ fn every_record_is_readable_after_200_random_kills() {
 }
 
 #[test]
+fn a_fork_during_the_first_use_leaves_the_child_nothing_to_wait_for() {
+    assert!(Child::start("fork early", folder().path(), &[]).finish().0.success());
+}
+
+#[test]
+fn an_exit_has_one_deadline_for_all_that_is_stuck() {
+    let dir = folder();
+    let child =
+        Child::start("stuck at exit", dir.path(), &[("COLLSCOPE_ON_TIMEOUT", "abort_comm")]);
+    let since = std::time::Instant::now();
+    let (status, log) = child.finish();
+    // The deadline is 5 s. One for each of its three profilers would be 12 s.
+    assert!(status.success() && since.elapsed() < Duration::from_secs(11), "{log}");
+}
+
+#[test]
 fn a_forked_child_leaves_its_parents_record_alone() {
     let dir = folder();
     let child = Child::start("fork", dir.path(), &[("COLLSCOPE_CALL_LOG", "1")]);

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use collscope_profiler::{CommInfo, WorkResult};
+use collscope_profiler::{CommInfo, DType, Op, WorkResult};
 
 use crate::child::Child;
 use crate::support::*;
@@ -22,7 +22,7 @@ fn an_unusable_folder_leaves_the_record_in_memory() {
 }
 
 #[test]
-fn a_deleted_folder_comes_back_with_the_dump() {
+fn a_deleted_folder_gets_a_warning_and_comes_back_with_the_dump() {
     for mode in ["mapped", "snapshot"] {
         let parent = folder();
         let dir = parent.path().join("records");
@@ -31,6 +31,9 @@ fn a_deleted_folder_comes_back_with_the_dump() {
         run_ops(&comm, 3);
         wait_until("it is deleted", || std::fs::remove_dir_all(&dir).is_ok());
         run_ops(&comm, 3);
+        profiler.flush();
+        let is_warning = |it: &String| it.contains("was deleted");
+        wait_until("it warns", || logged(dir.to_str().unwrap()).iter().any(is_warning));
         assert_eq!(read(&[profiler.dump().unwrap()]).records(), 6);
     }
 }
@@ -102,28 +105,49 @@ fn a_really_full_disk_kills_nothing() {
     assert_eq!(load(disk.0.path()).ranks()[0].members[0].progress.enqueued, Some(100_000));
 }
 
+fn on_disk(dir: &std::path::Path) -> u64 {
+    use std::os::unix::fs::MetadataExt;
+    dir.read_dir().unwrap().map(|entry| entry.unwrap().metadata().unwrap().blocks() * 512).sum()
+}
+
 #[test]
-fn endless_communicators_stay_within_max_record_size() {
-    let dir = folder();
-    let profiler = in_dir(dir.path(), &[("max_record_size", "4M")]);
-    for id in 1..=0x29 {
-        run_ops(&profiler.communicator(CommInfo::new("nccl", id, 0, 2)).register(), 3);
-    }
-    assert!(files(dir.path(), "record")[0].metadata().unwrap().len() <= 4 << 20);
-    let job = load(dir.path());
-    assert!(
-        job.comms().iter().any(|comm| &*comm.id == "0x29"),
-        "the newest is kept: {:?}",
-        job.warnings()
-    );
-    assert!(job.warnings().iter().any(|warning| warning.contains("made room for newer ones")));
-    for member in &job.ranks()[0].members {
-        let row = &member.rows[0];
-        assert_eq!(
-            (row.ops, row.latency.buckets.iter().map(|bucket| bucket.1).sum::<u64>() + row.dropped),
-            (3, 3)
-        );
-    }
+fn peers_that_a_rank_never_talks_to_take_no_room() {
+    let room = |size: u32| {
+        // Not the system's temporary folder, which may be on tmpfs.
+        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let profiler = in_dir(dir.path(), &[]);
+        let everyone = Vec::from_iter(0..size);
+        let info = CommInfo::new("nccl", 1, 0, size).members(&everyone);
+        let comm = profiler.communicator(info).register();
+        run_ops(&comm, 3);
+        [1, size / 2]
+            .into_iter()
+            .for_each(|to| _ = comm.begin(Op::send(1, DType::U8, to)).finish());
+        profiler.dump().unwrap();
+        for job in [load(dir.path()), read(&files(dir.path(), "dump"))] {
+            assert!(job.comms()[0].ranks.iter().copied().eq((0..size).map(Some)));
+            let counts = job.ranks()[0].members[0].p2p_enqueued.as_deref();
+            assert_eq!(counts, Some(&[(1, 1, 0), (size / 2, 1, 0)][..]));
+        }
+        on_disk(dir.path())
+    };
+    let (few, many) = (room(512), room(1 << 17));
+    assert!(few <= 1 << 20 && many <= few + (256 << 10), "{few} and {many} bytes");
+}
+
+#[test]
+fn a_large_job_touches_a_file_server_less_often() {
+    use std::os::unix::fs::FileExt;
+    let heartbeat_s = |size: u32| {
+        let dir = folder();
+        let profiler = in_dir(dir.path(), &[("record_mode", "snapshot")]);
+        let _comm = profiler.communicator(CommInfo::new("nccl", 1, 0, size)).register();
+        let (file, mut word) = (std::fs::File::open(&files(dir.path(), "record")[0]), [0; 8]);
+        let at = std::mem::offset_of!(collscope_record::layout::Header, heartbeat_period);
+        file.unwrap().read_exact_at(&mut word, at as u64).unwrap();
+        u64::from_le_bytes(word) / 1_000_000_000
+    };
+    assert_eq!([2048, 4096, 16_384].map(heartbeat_s), [2, 4, 8]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod call_log;
 mod call_sites;
 mod child;
+mod churn;
 mod cost;
 mod crash;
 mod damage;
@@ -17,4 +18,5 @@ mod ring;
 mod sampling;
 mod stacks;
 mod support;
+mod tampering;
 mod watchdog;

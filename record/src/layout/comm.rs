@@ -24,6 +24,8 @@ pub mod comm_flags {
     pub const HAS_MEMBERS: u64 = 2;
     /// MPI's rules hold.
     pub const MPI_RULES: u64 = 4;
+    /// Each rank's place is its global rank, so the list of members is left empty.
+    pub const MEMBERS_IN_ORDER: u64 = 8;
 }
 
 /// What changes with every op, in one cache line.
@@ -110,7 +112,8 @@ pub struct CommView<'a> {
     pub rows: &'a [RowBlock],
     /// For each peer, the sends and then the receives begun.
     pub p2p: &'a [AtomicU64],
-    pub(crate) peer_sizes: &'a [AtomicU64],
+    /// A ring of the sizes per peer of recent all-to-all-vs.
+    pub peer_sizes: &'a [AtomicU64],
     /// The global rank of each rank, plus one.
     pub members: &'a [AtomicU64],
     /// The first totals of the call sites: see [`SiteBlock::head`]. The first release wrote none.
@@ -120,9 +123,13 @@ pub struct CommView<'a> {
 impl<'a> CommView<'a> {
     /// The size of the section for a ring of `capacity` slots and `size` ranks.
     pub fn words(capacity: usize, size: usize) -> usize {
-        let per_peer = 3 * size + Self::peer_size_words(size);
-        let tables = ROW_TABLE_WORDS + SITE_HEADS * SiteBlock::WORDS;
-        CommHeader::WORDS + capacity * OpSlot::WORDS + tables + per_peer
+        Self::per_peer_words(capacity, size).end + SITE_HEADS * SiteBlock::WORDS
+    }
+
+    /// Where the tables that have words for each peer are in such a section.
+    pub fn per_peer_words(capacity: usize, size: usize) -> std::ops::Range<usize> {
+        let start = CommHeader::WORDS + capacity * OpSlot::WORDS + ROW_TABLE_WORDS;
+        start..start + 3 * size + Self::peer_size_words(size)
     }
 
     fn peer_size_words(size: usize) -> usize {

@@ -16,7 +16,7 @@ use super::words::pack_bytes;
 #[derive(Clone, Copy)]
 pub struct Names<'a>(pub &'a [AtomicU64]);
 
-impl Names<'_> {
+impl<'a> Names<'a> {
     /// The words of one name.
     pub fn encode(text: &str, line: u32) -> impl Iterator<Item = u64> {
         let prefix = text.len() as u64 | u64::from(line) << 32;
@@ -32,9 +32,24 @@ impl Names<'_> {
         Some((String::from_utf8_lossy(text.get(..length)?).into(), (prefix >> 32) as u32))
     }
 
+    /// The words in use.
+    pub fn used(self) -> &'a [AtomicU64] {
+        self.first(0)
+    }
+
+    /// The words that will be in use once this name is added.
+    pub fn after(self, text: &str) -> &'a [AtomicU64] {
+        self.first(1 + text.len().div_ceil(8))
+    }
+
+    fn first(self, more: usize) -> &'a [AtomicU64] {
+        let used = self.0.first().map_or(0, Wire::observe) as usize;
+        self.0.get(..used.saturating_add(1 + more)).unwrap_or(self.0)
+    }
+
     /// Adds the next name, and says whether it fitted. Only one thread at a time may.
     pub fn push(self, text: &str, line: u32) -> bool {
-        let (used, length) = (self.0[0].get() as usize, 1 + text.len().div_ceil(8));
+        let (used, length) = (self.used().len() - 1, 1 + text.len().div_ceil(8));
         let Some(room) = self.0.get(1 + used..1 + used + length) else { return false };
         room.iter().zip(Self::encode(text, line)).for_each(|(word, value)| word.set(value));
         self.0[0].publish((used + length) as u64);

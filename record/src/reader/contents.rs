@@ -10,7 +10,7 @@ use super::consensus::Splits;
 use super::decode::{Ring, RingReader, SampleReader, comm_views};
 use super::file::RecordFile;
 use super::{CommFacts, LoadOptions, Process, RecordError, sanity, stacks};
-use crate::layout::{CommView, FileKind, Header, Section, Wire, optional};
+use crate::layout::{CommView, FileKind, Header, Section, Wire, comm_flags, optional};
 use collscope_model::job::{
     CommId, Damage, Event, EventKind, History, JobBuilder, MAX_RANKS, Member, OpRecord, Rank,
     Source, Time,
@@ -174,10 +174,13 @@ impl<'a, 'j> Filling<'a, 'j> {
                 continue;
             }
             let ops = read?.into_iter().filter(|_| with_ops);
-            if self.name(member.comm, view.header.name.get()) && CommFacts::has_members(view.header)
-            {
-                file.fetch(view.members)?;
-                self.list_members(member.comm, view.members.iter().map(Wire::get));
+            if self.name(member.comm, view.header.name.get()) {
+                if CommFacts::has_members(view.header) {
+                    file.fetch(view.members)?;
+                    self.list_members(member.comm, view.members.iter().map(Wire::get));
+                } else if view.header.flags.get() & comm_flags::MEMBERS_IN_ORDER != 0 {
+                    self.list_members(member.comm, (0..view.size()).map(Some).map(optional::pack));
+                }
             }
             if with_ops {
                 let (finished, since) = reader.splits(&view);
@@ -270,7 +273,7 @@ impl<'a, 'j> Filling<'a, 'j> {
             ),
             (
                 header.comms_replaced.get(),
-                "destroyed communicators that made room for newer ones; raise max_record_size",
+                "destroyed communicators that made room for newer ones; older ones have their counts",
             ),
         ] {
             if count > 0 {

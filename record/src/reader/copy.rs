@@ -9,8 +9,8 @@ use std::sync::atomic::AtomicU64;
 use zerocopy::IntoBytes;
 
 use crate::layout::{
-    CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, OpSlot, Overlay, SampleRing,
-    Section, Wire,
+    CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, Names, OpSlot, Overlay,
+    SampleRing, Section, SiteBlock, Wire, comm_flags,
 };
 
 const PAGE_WORDS: usize = 512;
@@ -30,6 +30,14 @@ pub fn write_copy(image: Image<'_>, kind: FileKind, beat_ns: u64, file: &File) -
     for (at, body) in image.sections(Section::Samples) {
         buffer.resize(body.len(), 0);
         SampleRing::new(body).inspect(|ring| ring.copy_to(&mut buffer));
+        write_words(file, at, &buffer)?;
+        copied.push(at..at + body.len());
+    }
+    for (at, body) in image.sections(Section::Names) {
+        copy_words(Names(body).used(), &mut buffer);
+        // A name that came meanwhile was not copied.
+        let length = buffer.len() as u64;
+        buffer.first_mut().into_iter().for_each(|used| *used = length - 1);
         write_words(file, at, &buffer)?;
         copied.push(at..at + body.len());
     }
@@ -81,7 +89,15 @@ fn copy_comm(body: &[AtomicU64], out: &mut Vec<u64>) {
         slot.iter_mut().zip(op.words()).for_each(|(word, value)| *word = value);
         out[offset_of!(CommHeader, position.head) / 8] = op.state.ticket();
     }
-    copy(out, p2p_end..body.len());
+    // Words that were never written may be a hole, and on tmpfs it takes room to read one.
+    let sizes = (view.header.position.peer_words.observe() as usize).min(view.peer_sizes.len());
+    let members = p2p_end + view.peer_sizes.len();
+    let sites = members + view.members.len();
+    copy(out, p2p_end..p2p_end + sizes);
+    if view.header.flags.get() & comm_flags::HAS_MEMBERS != 0 {
+        copy(out, members..sites);
+    }
+    copy(out, sites..sites + view.sites.len() * SiteBlock::WORDS);
     out[offset_of!(CommHeader, position.peer_words) / 8] =
         view.header.position.peer_words.observe();
     if view.header.serial.observe() != serial {

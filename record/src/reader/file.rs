@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
@@ -200,10 +199,5 @@ pub fn is_unsafe_to_map(file: &File) -> bool {
         0x2003_0528, // OrangeFS
         0x2fc1_2fc1, // ZFS
     ];
-    // SAFETY: all zeros is a valid `statfs`, and the call only writes to it.
-    let (status, stat) = unsafe {
-        let mut stat: libc::statfs = std::mem::zeroed();
-        (libc::fstatfs(file.as_raw_fd(), &mut stat), stat)
-    };
-    status != 0 || MAGICS.contains(&(stat.f_type as u32))
+    rustix::fs::fstatfs(file).ok().is_none_or(|system| MAGICS.contains(&(system.f_type as u32)))
 }

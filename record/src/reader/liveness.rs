@@ -8,6 +8,8 @@ use std::hash::{BuildHasher, BuildHasherDefault};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustc_hash::FxHasher;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 
 use super::Process;
 use super::file::HeaderCopy;
@@ -19,7 +21,7 @@ const LONG_AGO: Duration = Duration::from_secs(24 * 3600);
 /// How late a busy host may run the heartbeat's thread.
 const GRACE: Duration = Duration::from_millis(700);
 /// Bounds the wait when a damaged file gives a wild period.
-const MAX_PERIOD: Duration = Duration::from_secs(2);
+const MAX_PERIOD: Duration = crate::control::NetworkPace::SLOWEST_HEARTBEAT;
 
 /// The wall clock, in nanoseconds since the Unix epoch.
 pub fn unix_now_ns() -> u64 {
@@ -52,12 +54,8 @@ fn is_gone(process: &Process) -> bool {
     match process_state(process.pid) {
         Some((state, start)) => start != process.pid_start || matches!(state, 'Z' | 'X' | 'T'),
         // /proc may hide other users' processes; a null signal still finds them.
-        None => {
-            let Ok(pid @ 1..) = i32::try_from(process.pid) else { return true };
-            // SAFETY: signal 0 is never delivered.
-            let status = unsafe { libc::kill(pid, 0) };
-            status != 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH)
-        }
+        None => (i32::try_from(process.pid).ok().and_then(Pid::from_raw))
+            .is_none_or(|pid| test_kill_process(pid) == Err(Errno::SRCH)),
     }
 }
 
