@@ -1,6 +1,5 @@
 //! Describing a communicator and connecting it.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, thread};
@@ -9,6 +8,7 @@ use collscope_config::Launcher;
 use collscope_profiler::Profiler;
 
 use crate::comm::Lineage;
+use crate::id::random_id;
 use crate::set_up::SetUp;
 use crate::transport::{Setup, Transport};
 use crate::{Backend, Comm, Error};
@@ -31,6 +31,7 @@ pub struct CommBuilder {
     device: Option<u32>,
     stream: Option<u64>,
     mpi_comm: Option<usize>,
+    blocking_mpi: bool,
     nccl_unique_id: Option<[u8; 128]>,
 }
 
@@ -118,6 +119,16 @@ impl CommBuilder {
         Self { backend: Backend::Mpi, mpi_comm: Some(handle), ..self }
     }
 
+    /// On `mpi`, makes collectives with MPI's blocking calls and on the caller's own memory, which is
+    /// as fast as MPI itself. All ranks must agree.
+    ///
+    /// Such a call cannot return at its timeout. The watchdog still reports it and dumps, and
+    /// `on_timeout = "abort_process"` ends the job. Groups and [`Comm::start`] stay non-blocking, and
+    /// MPI does not match the two forms: make each collective in the same way on all ranks.
+    pub fn blocking_mpi(self, blocking_mpi: bool) -> Self {
+        Self { blocking_mpi, ..self }
+    }
+
     /// Selects `nccl`, with an `ncclUniqueId` that the application has given to every rank.
     pub fn nccl_unique_id(self, id: [u8; 128]) -> Self {
         Self { backend: Backend::Nccl, nccl_unique_id: Some(id), ..self }
@@ -175,6 +186,7 @@ impl CommBuilder {
             device: self.device,
             stream: self.stream,
             mpi_comm: self.mpi_comm,
+            blocking_mpi: self.blocking_mpi,
             nccl_unique_id: self.nccl_unique_id,
         };
         if setup.timeout.is_zero() {
@@ -223,12 +235,6 @@ fn process_profiler() -> Result<Profiler, Error> {
     static PROFILER: OnceLock<Result<Profiler, Error>> = OnceLock::new();
     let make = || Profiler::from_env().map_err(|error| Error::invalid(error.to_string()));
     PROFILER.get_or_init(make).clone()
-}
-
-/// A number that no other job will draw.
-pub(crate) fn random_id() -> u64 {
-    // A forked child has its parent's keys.
-    RandomState::new().hash_one(std::process::id())
 }
 
 impl fmt::Debug for CommBuilder {

@@ -13,6 +13,7 @@ mod element;
 mod error;
 mod group;
 mod host;
+mod id;
 mod menu;
 #[cfg(feature = "mpi")]
 mod mpi;

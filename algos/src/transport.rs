@@ -39,6 +39,8 @@ pub(crate) struct Setup {
     pub stream: Option<u64>,
     /// The application's `MPI_Comm`.
     pub mpi_comm: Option<usize>,
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
+    pub blocking_mpi: bool,
     pub nccl_unique_id: Option<[u8; 128]>,
 }
 

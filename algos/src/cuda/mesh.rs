@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::allocation::{Allocation, Crowd};
 use super::gpu::Gpu;
 use super::layout::MAX_RANKS;
-use crate::builder::random_id;
 use crate::host::Host;
+use crate::id::random_id;
 use crate::transport::Transport;
 use crate::{Error, ErrorKind};
 

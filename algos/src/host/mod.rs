@@ -39,7 +39,7 @@ pub(crate) use self::signature::{Signature, mismatch, ranks_text};
 use self::simd::{Reducer, Span};
 use self::task::{Args, Rare, Task};
 use self::worker::{Job, Worker};
-use crate::builder::random_id;
+use crate::id::random_id;
 use crate::transport::{
     Completion, Identity, Memory, Request, Setup, Transport, downcast, fail_op,
 };

@@ -9,7 +9,7 @@ use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use super::progress::Patience;
 use super::runtime::{self, Runtime, check};
-use crate::builder::random_id;
+use crate::id::random_id;
 use crate::transport::{Identity, Setup};
 use crate::{Error, ErrorKind};
 
@@ -18,6 +18,8 @@ pub(super) struct Communicator {
     pub handle: MPI_Comm,
     pub identity: Identity,
     pub name: String,
+    /// Collectives that are run alone use MPI's blocking calls.
+    pub blocking: bool,
     connect_timeout: Duration,
 }
 
@@ -57,6 +59,7 @@ impl Communicator {
             handle: parent,
             identity: Identity { id: 0, rank, size, device: None, members: None, stream: None },
             name: setup.name.clone(),
+            blocking: setup.blocking_mpi,
             connect_timeout: setup.connect_timeout,
         };
         comm.handle = *comm.meet("connect", Box::new(null), |duplicate, request| {
@@ -67,9 +70,16 @@ impl Communicator {
         // SAFETY: the handle is ours and live.
         unsafe { ffi::MPI_Comm_set_errhandler(comm.handle, ffi::RSMPI_ERRORS_RETURN) };
         drop(turn);
-        let all = comm.exchange("connect", [random_id(), global_rank.into()])?;
+        let all =
+            comm.exchange("connect", [random_id(), global_rank.into(), comm.blocking.into()])?;
+        if let Some(other) = all.iter().position(|theirs| theirs[2] != all[0][2]) {
+            // SAFETY: the duplicate is not used again.
+            unsafe { comm.free() };
+            let message = format!("ranks 0 and {other} disagree about `blocking_mpi`");
+            return Err(Error::naming(ErrorKind::Mismatch, vec![other as u32], message));
+        }
         comm.identity.id = all[0][0];
-        comm.identity.members = Some(all.iter().map(|&[_, global]| global as u32).collect());
+        comm.identity.members = Some(all.iter().map(|&[_, global, _]| global as u32).collect());
         Ok(comm)
     }
 

@@ -5,6 +5,7 @@
 //! | Borrowed | A staging copy | The copy is leaked |
 //! | A `Buffer` of this backend | The buffer | It is leaked, and refuses all access |
 //! | Owned, by an asynchronous call | That memory | It is leaked |
+//! | Any, in a blocking call | That memory | It never is |
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +22,17 @@ use super::{Link, types};
 use crate::transport::{Memory, Place, Region, Request};
 use crate::{Error, ErrorKind};
 
+/// How a call is made.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Manner {
+    /// The caller polls it to its end within the borrow of its memory.
+    Polled,
+    /// It owns its memory, which the caller must leak when [`Flight::holds_memory`] says so.
+    Owning,
+    /// MPI has finished it when it has been posted. Only for collectives.
+    Blocking,
+}
+
 /// What MPI is shown for an input or an output.
 enum Shown {
     Owned(*mut u8),
@@ -30,18 +42,19 @@ enum Shown {
 
 impl Shown {
     /// The region itself, if it can be kept.
-    fn direct(region: Region<'_>, dtype: DType, owned: bool) -> Option<Self> {
+    fn direct(region: Region<'_>, dtype: DType, manner: Manner) -> Option<Self> {
         // The dangling address of an empty region could be that of MPI_IN_PLACE.
         if region.bytes == 0 || !region.ptr().addr().is_multiple_of(dtype.size()) {
             return None;
         }
         match region.place {
+            _ if manner == Manner::Blocking => Some(Self::Owned(region.ptr())),
             Place::Buffer(memory) if Block::behind(&**memory).is_some() => {
                 Some(Self::Buffer(region.ptr(), memory.clone()))
             }
             // A raw address may be of memory that the call does not own.
             Place::Raw => None,
-            _ => owned.then(|| Self::Owned(region.ptr())),
+            _ => (manner == Manner::Owning).then(|| Self::Owned(region.ptr())),
         }
     }
 
@@ -83,10 +96,10 @@ pub(super) struct Flight {
 unsafe impl Send for Flight {}
 
 impl Flight {
-    /// Records and posts a call. If `owned`, the caller must leak its memory when
-    /// [`holds_memory`](Self::holds_memory) says so; if not, poll it to its end within the borrow.
-    pub fn depart(link: &Arc<Link>, request: &Request<'_>, owned: bool) -> Result<Self, Error> {
-        let _order = link.order.lock();
+    /// Records and posts a call.
+    pub fn depart(link: &Arc<Link>, request: &Request<'_>, manner: Manner) -> Result<Self, Error> {
+        // A blocking collective must not hold up another thread's sends and receives.
+        let _order = (manner != Manner::Blocking).then(|| link.order.lock());
         let mut op = request.begin();
         op.started();
         op.start_phase(Phase::Data);
@@ -108,18 +121,18 @@ impl Flight {
             began: Instant::now(),
             timeout: request.timeout(),
         };
-        match link.healthy().and_then(|()| flight.post(link, request, owned)) {
+        match link.healthy().and_then(|()| flight.post(link, request, manner)) {
             Ok(()) => Ok(flight),
             // The peers may have posted theirs, which our next call must not be paired with.
             Err(error) => Err(flight.give_up(error)),
         }
     }
 
-    fn post(&mut self, link: &Link, request: &Request<'_>, owned: bool) -> Result<(), Error> {
+    fn post(&mut self, link: &Link, request: &Request<'_>, manner: Manner) -> Result<(), Error> {
         let Request { input, output, dtype, .. } = *request;
         self.counts = Counts::of(request)?;
         let show = |region: Region<'_>, must_copy: bool| {
-            let direct = Shown::direct(region, dtype, owned).filter(|_| !must_copy);
+            let direct = Shown::direct(region, dtype, manner).filter(|_| !must_copy);
             direct.map_or_else(|| link.staging.take(region.bytes).map(Shown::Copy), Ok)
         };
         // MPI_IN_PLACE has no portable value, so the smaller of two that overlap is copied.
@@ -137,9 +150,10 @@ impl Flight {
         }
         let (comm, buffers) = (link.comm.handle, [from.ptr(), into.ptr()]);
         let _turn = link.comm.runtime.enter()?;
+        let handle = (manner != Manner::Blocking).then_some(&mut self.handle);
         // SAFETY: it is this thread's turn, and the flight keeps all until MPI is done.
-        let code = unsafe { post(comm, request, buffers, &self.counts, &mut self.handle) };
-        check("post the MPI call", code)?;
+        let code = unsafe { post(comm, request, buffers, &self.counts, handle) };
+        check("make the MPI call", code)?;
         self.shown = Some([from, into]);
         Ok(())
     }
@@ -183,7 +197,8 @@ impl Flight {
         Ok(done != 0)
     }
 
-    fn arrive(&mut self) {
+    /// Ends a call that MPI has finished.
+    pub fn arrive(&mut self) {
         let ((to, bytes), shown) = (self.output, self.shown.take().expect("polled to one end"));
         if self.averages {
             let ranks = self.link.comm.identity.size;

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use crate::transport::{Completion, Identity, Memory, Request, Setup, Transport, downcast};
 use crate::{Algo, Error};
 use communicator::Communicator;
-use flight::Flight;
+use flight::{Flight, Manner};
 use memory::{Block, Pool};
 use progress::{Background, Patience};
 
@@ -75,7 +75,10 @@ impl Transport for Mpi {
     }
 
     fn run(&self, request: &Request<'_>) -> Result<(), Error> {
-        let mut flight = Flight::depart(&self.link, request, false)?;
+        if self.link.comm.blocking && !request.kind.is_p2p() {
+            return Flight::depart(&self.link, request, Manner::Blocking).map(|mut it| it.arrive());
+        }
+        let mut flight = Flight::depart(&self.link, request, Manner::Polled)?;
         let mut patience = Patience::new();
         loop {
             match flight.poll(patience.now()) {
@@ -91,7 +94,7 @@ impl Transport for Mpi {
             self.refuse(request, &error);
             return done.finish(Err(error));
         }
-        match Flight::depart(&self.link, request, true) {
+        match Flight::depart(&self.link, request, Manner::Owning) {
             Ok(flight) => self.background.add(flight, done),
             Err(error) => done.finish(Err(error)),
         }
@@ -100,7 +103,7 @@ impl Transport for Mpi {
     fn run_group(&self, calls: &[(&dyn Transport, Request<'_>)]) -> Result<(), Error> {
         let (mut flights, mut failure) = (Vec::with_capacity(calls.len()), None);
         for (transport, request) in calls {
-            match Flight::depart(&downcast::<Self>(*transport).link, request, false) {
+            match Flight::depart(&downcast::<Self>(*transport).link, request, Manner::Polled) {
                 Ok(flight) => flights.push(flight),
                 Err(error) => failure = failure.or(Some(error)),
             }

@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind};
 
 /// Messages between two ranks match in order, so one tag serves all.
 const TAG: c_int = 0;
+const POLLED: &str = "sends and receives are always polled";
 
 /// A call's counts, as MPI takes them.
 #[derive(Default)]
@@ -41,7 +42,7 @@ impl Counts {
     }
 }
 
-/// Starts the call, and returns MPI's code.
+/// Starts the call, and returns MPI's code. Without a handle, it makes the whole of a collective.
 ///
 /// # Safety
 ///
@@ -52,38 +53,67 @@ pub(super) unsafe fn post(
     request: &Request<'_>,
     [input, output]: [*mut u8; 2],
     counts: &Counts,
-    handle: &mut MPI_Request,
+    handle: Option<&mut MPI_Request>,
 ) -> c_int {
     let (from, into) = (input.cast_const().cast(), output.cast());
     let (n, t, peer) = (counts.each, types::datatype(request.dtype), request.peer as c_int);
     // SAFETY: the caller's promise.
     let op = || unsafe { types::operator(request.dtype, request.reduction) };
     let list = |index: usize| counts.lists[index * counts.lists.len() / 4..].as_ptr();
+    macro_rules! call {
+        ($blocking:ident, $immediate:ident, $($argument:expr),*) => {
+            match handle {
+                Some(handle) => ffi::$immediate($($argument),*, handle),
+                None => ffi::$blocking($($argument),*),
+            }
+        };
+    }
     // SAFETY: the caller's promise.
     unsafe {
         match request.kind {
-            OpKind::AllReduce => ffi::MPI_Iallreduce(from, into, n, t, op(), comm, handle),
-            OpKind::AllGather => ffi::MPI_Iallgather(from, n, t, into, n, t, comm, handle),
+            OpKind::AllReduce => call!(MPI_Allreduce, MPI_Iallreduce, from, into, n, t, op(), comm),
+            OpKind::AllGather => call!(MPI_Allgather, MPI_Iallgather, from, n, t, into, n, t, comm),
             OpKind::ReduceScatter => {
-                ffi::MPI_Ireduce_scatter_block(from, into, n, t, op(), comm, handle)
+                call!(
+                    MPI_Reduce_scatter_block,
+                    MPI_Ireduce_scatter_block,
+                    from,
+                    into,
+                    n,
+                    t,
+                    op(),
+                    comm
+                )
             }
             OpKind::Broadcast => {
                 if input != output {
                     ptr::copy_nonoverlapping(input, output, request.input.bytes);
                 }
-                ffi::MPI_Ibcast(into, n, t, peer, comm, handle)
+                call!(MPI_Bcast, MPI_Ibcast, into, n, t, peer, comm)
             }
-            OpKind::Reduce => ffi::MPI_Ireduce(from, into, n, t, op(), peer, comm, handle),
-            OpKind::Gather => ffi::MPI_Igather(from, n, t, into, n, t, peer, comm, handle),
-            OpKind::Scatter => ffi::MPI_Iscatter(from, n, t, into, n, t, peer, comm, handle),
-            OpKind::AllToAll => ffi::MPI_Ialltoall(from, n, t, into, n, t, comm, handle),
+            OpKind::Reduce => call!(MPI_Reduce, MPI_Ireduce, from, into, n, t, op(), peer, comm),
+            OpKind::Gather => call!(MPI_Gather, MPI_Igather, from, n, t, into, n, t, peer, comm),
+            OpKind::Scatter => call!(MPI_Scatter, MPI_Iscatter, from, n, t, into, n, t, peer, comm),
+            OpKind::AllToAll => call!(MPI_Alltoall, MPI_Ialltoall, from, n, t, into, n, t, comm),
             OpKind::AllToAllV => {
                 let [sends, at, receives, to] = [0, 1, 2, 3].map(list);
-                ffi::MPI_Ialltoallv(from, sends, at, t, into, receives, to, t, comm, handle)
+                call!(
+                    MPI_Alltoallv,
+                    MPI_Ialltoallv,
+                    from,
+                    sends,
+                    at,
+                    t,
+                    into,
+                    receives,
+                    to,
+                    t,
+                    comm
+                )
             }
-            OpKind::Barrier => ffi::MPI_Ibarrier(comm, handle),
-            OpKind::Send => ffi::MPI_Isend(from, n, t, peer, TAG, comm, handle),
-            OpKind::Recv => ffi::MPI_Irecv(into, n, t, peer, TAG, comm, handle),
+            OpKind::Barrier => call!(MPI_Barrier, MPI_Ibarrier, comm),
+            OpKind::Send => ffi::MPI_Isend(from, n, t, peer, TAG, comm, handle.expect(POLLED)),
+            OpKind::Recv => ffi::MPI_Irecv(into, n, t, peer, TAG, comm, handle.expect(POLLED)),
             other => unreachable!("{other} is not among this backend's ops"),
         }
     }

@@ -7,9 +7,9 @@ use std::{fs, io, thread};
 
 use super::library::Library;
 use super::stable_hash;
-use crate::builder::random_id;
 use crate::cuda::span;
 use crate::host::{self, Host, ranks_text};
+use crate::id::random_id;
 use crate::transport::Setup;
 use crate::{Error, ErrorKind};
 

@@ -3,12 +3,21 @@
 use collscope_algos::ReduceOp::{Avg, Max, Min, Prod, Sum};
 use collscope_algos::{BF16, Call, CallGroup, Comm, DType, Element, F16, InPlace, Input};
 
-use crate::{on_ranks, world};
+use crate::{builder, on_ranks, world};
 
 #[test]
 fn collectives_match_a_plain_reference_in_and_out_of_place() {
+    check_collectives(world);
+}
+
+#[test]
+fn blocking_collectives_match_it_too() {
+    check_collectives(|| builder().blocking_mpi(true).connect().unwrap());
+}
+
+fn check_collectives(connect: fn() -> Comm) {
     on_ranks(3, || {
-        let comm = world();
+        let comm = connect();
         let (rank, root) = (comm.rank() as usize, comm.rank() == 1);
         for n in [0, 1, 5, 20_000] {
             let of = |r: usize| (0..3 * n).map(|i| (7 * i + r) as i32).collect::<Vec<_>>();

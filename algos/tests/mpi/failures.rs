@@ -58,6 +58,26 @@ fn a_late_peer_writes_to_no_memory_that_was_given_back() {
 }
 
 #[test]
+fn the_watchdog_reports_a_blocking_call_that_cannot_return() {
+    on_ranks(2, || {
+        let control = world();
+        let error = builder().blocking_mpi(control.rank() == 1).connect().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        let comm = builder().blocking_mpi(true).timeout(SHORT).connect().unwrap();
+        let dir = comm.profiler().config().dir.clone().unwrap();
+        let is_dump = |file: std::fs::DirEntry| file.path().extension() == Some("dump".as_ref());
+        while comm.rank() == 1 && !dir.read_dir().unwrap().flatten().any(is_dump) {
+            std::thread::sleep(SHORT / 10);
+        }
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            assert_eq!(comm.recorder().failure().unwrap().result, WorkResult::Timeout);
+        }
+        end_together(&control);
+    });
+}
+
+#[test]
 fn a_message_of_the_wrong_length_is_a_mismatch() {
     on_ranks(2, || {
         let control = world();
