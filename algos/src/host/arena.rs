@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -51,8 +51,9 @@ impl SharedFile {
         Ok(Self { fd, inode: metadata.ino(), len: metadata.len(), pid: std::process::id() })
     }
 
-    pub fn fd(&self) -> RawFd {
-        self.fd
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: `OPEN` keeps the file until its last user, such as `self`, is dropped.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 
     /// Whether this is a forked child, which must leave its parent's shared state alone.
@@ -104,7 +105,7 @@ impl Arena {
         if heap_len == 0 {
             return Err(too_small(&file));
         }
-        sys::lock_byte(file.fd, seat)
+        sys::lock_byte(file.fd(), seat)
             .map_err(|error| Error::system("lock shared memory", error))?;
         let header = file.map(0, PAGE)?;
         let heap = Heap::new(heaps_start + u64::from(seat) * heap_len, heap_len);
@@ -114,7 +115,7 @@ impl Arena {
 
     /// Whether the process that took this seat has gone.
     pub fn is_vacant(&self, seat: u32) -> bool {
-        seat != self.seat && matches!(sys::byte_is_locked(self.file.fd, seat), Ok(false))
+        seat != self.seat && matches!(sys::byte_is_locked(self.file.fd(), seat), Ok(false))
     }
 
     /// The offset of `len` bytes that nobody has used.

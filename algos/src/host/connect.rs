@@ -2,7 +2,6 @@
 //! each rank of the same user. The socket, like the file, goes with the process.
 
 use std::io::{self, ErrorKind as IoKind, Read};
-use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
@@ -165,7 +164,7 @@ impl Meeting<'_> {
                 let absent = endpoint.ranks_where(|_, member| !member.joined.load(Acquire));
                 return Err(never_came(&self.setup.name, self.setup.connect_timeout, absent));
             }
-            sys::await_readable(listener.as_raw_fd(), TICK);
+            sys::await_readable(&listener, TICK);
         }
         Ok(())
     }
@@ -225,7 +224,7 @@ impl Meeting<'_> {
         socket.set_nonblocking(true)?;
         let mut reply = Greeting::new_zeroed();
         loop {
-            sys::await_readable(socket.as_raw_fd(), TICK);
+            sys::await_readable(&socket, TICK);
             return match sys::receive_file(&socket, reply.as_mut_bytes()) {
                 Err(error) if error.kind() == IoKind::WouldBlock && !self.is_late() => continue,
                 Err(error) => Err(error),

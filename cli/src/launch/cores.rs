@@ -1,25 +1,21 @@
 //! Binds a rank to a core, as `mpirun --bind-to core` does.
 
-use std::{fs, mem};
+use std::fs;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// Binds this thread to the rank's own CPU, if the process may use one for each rank.
 pub fn bind(rank: u32, ranks: u32) {
-    // SAFETY: all zeros is the empty set.
-    let (mut allowed, mut own): (libc::cpu_set_t, libc::cpu_set_t) = unsafe { mem::zeroed() };
-    // SAFETY: the size is the set's.
-    unsafe { libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed) };
-    // SAFETY: every index is within the set.
-    let is_allowed = |&cpu: &usize| unsafe { libc::CPU_ISSET(cpu, &allowed) };
-    let mut cpus: Vec<usize> = (0..libc::CPU_SETSIZE as usize).filter(is_allowed).collect();
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let mut cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
     if cpus.len() < ranks as usize {
         return;
     }
     cpus.sort_by_cached_key(|&cpu| is_second_thread(cpu));
-    // SAFETY: the index came from a set of this size. If the call fails the rank stays unbound.
-    unsafe {
-        libc::CPU_SET(cpus[rank as usize], &mut own);
-        libc::sched_setaffinity(0, size_of_val(&own), &own);
-    }
+    let mut own = CpuSet::new();
+    own.set(cpus[rank as usize]);
+    // If the call fails the rank stays unbound.
+    let _ = sched_setaffinity(None, &own);
 }
 
 /// Whether a CPU with a lower number is on the same core.
