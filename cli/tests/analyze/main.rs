@@ -92,3 +92,30 @@ fn an_inconclusive_answer_says_what_to_record() {
     assert_eq!(code, Some(3));
     assert!(text.starts_with("inconclusive: ") && text.contains("NCCL_PROFILER_PLUGIN"), "{text}");
 }
+
+#[test]
+fn an_earlier_run_that_failed_is_pointed_out_listed_and_picked() {
+    let folder = tempfile::tempdir().unwrap();
+    for (case, name, day) in [("skip", "first", "17"), ("healthy", "second", "18")] {
+        fs::create_dir(folder.path().join(name)).unwrap();
+        for file in data(&format!("torch-2.16-gloo/{case}/json")).read_dir().unwrap() {
+            let (file, time) = (file.unwrap(), "_ns\":");
+            let dump = fs::read_to_string(file.path()).unwrap();
+            let dump = dump.replace(&format!("{time}17"), &format!("{time}{day}"));
+            fs::write(folder.path().join(name).join(file.file_name()), dump).unwrap();
+        }
+    }
+    let (code, text) = analyze(folder.path(), &[]);
+    assert!(code == Some(0) && text.starts_with("healthy"), "{text}");
+    assert!(text.contains("An earlier run failed: missing_rank (rank 2)"), "{text}");
+    assert!(text.contains("`--run 1`"), "{text}");
+    let runs = &answer(folder.path())["runs"];
+    assert_eq!((&runs[0]["culprits"], &runs[1]["chosen"]), (&json!([2]), &json!(true)));
+
+    let (code, text) = analyze(folder.path(), &["--run", "1"]);
+    assert!(code == Some(1) && text.starts_with("missing_rank"), "{text}");
+    let (code, list) = analyze(folder.path(), &["--list-runs"]);
+    let rows: Vec<&str> = list.lines().skip(1).collect();
+    assert!(code == Some(0) && rows[0].contains("first/") && rows[1].contains("healthy"), "{list}");
+    assert_eq!(analyze(folder.path(), &["--run", "3"]).0, Some(2));
+}

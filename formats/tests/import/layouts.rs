@@ -191,3 +191,34 @@ fn watchdog_lines_mark_the_call_in_nccls_lines() {
     );
     assert_eq!(verdict(&job), "all_stuck []");
 }
+
+#[test]
+fn a_log_that_is_newest_first_or_there_twice_reads_as_the_clean_one() {
+    for case in ["nccl_short_rank", "nccl_size_mismatch", "nccl_clean_exit", "watchdog_op_mismatch"]
+    {
+        let log = text(&format!("logs-synthetic/{case}/plain.log"));
+        let lines = || log.split_inclusive('\n');
+        let clean = load_one(&log);
+        for (form, text) in [
+            ("backwards", lines().rev().collect()),
+            ("twice", log.repeat(2)),
+            ("each line twice", lines().flat_map(|line| [line, line]).collect()),
+        ] {
+            let job = load_one(text);
+            assert_eq!(
+                (all_ops(&job), verdict(&job)),
+                (all_ops(&clean), verdict(&clean)),
+                "{case} {form}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_log_with_only_some_lines_twice_says_so_and_blames_nobody() {
+    let log = nccl_log(100, 0xa, &[3, 3, 3]);
+    let again: String = log.split_inclusive('\n').take(7).collect();
+    let job = load_one(log + &again);
+    assert_eq!(verdict(&job), "inconclusive []");
+    assert_warns(&job, &["twice"]);
+}

@@ -209,3 +209,73 @@ fn the_two_backends_of_a_process_make_one_rank() {
     assert_eq!((job.ranks().len(), job.comms().len(), job.records()), (1, 2, 3));
     assert_eq!(job.warnings(), &[] as &[String]);
 }
+
+/// A real case with only the last entries of each dump, as a shorter ring would have left them.
+fn with_ring(case: &str, entries: usize) -> Folder {
+    let folder = Folder::new();
+    for (rank, path) in list(&data(case)).iter().enumerate() {
+        let mut dump: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        let all = dump["entries"].as_array_mut().unwrap();
+        all.drain(..all.len().saturating_sub(entries));
+        folder.file(&format!("trace_{rank}"), dump.to_string());
+    }
+    folder
+}
+
+#[test]
+fn a_ring_full_of_pending_entries_does_not_hide_the_older_ones() {
+    let job = load(&data("short-rings/two-groups/pickle"));
+    assert_eq!(progress(&job, 1, "2"), (Some(15), Some(5)));
+    assert_eq!(progress(&job, 1, "1"), (Some(6), Some(5)));
+    assert!(!job.rank(1).unwrap().members[0].all_unfinished_listed);
+    for entries in 1..12 {
+        let job = with_ring("torch-2.16-gloo/wrapped/json", entries).load();
+        assert_eq!(verdict(&job), "missing_rank [1]", "a ring of {entries}");
+    }
+}
+
+#[test]
+fn op_ids_that_splits_took_are_not_counted_as_collectives() {
+    let job = load(&data("torch-behaviour/split_unfinished_only/json"));
+    assert_eq!(
+        [0, 2].map(|rank| progress(&job, rank, "0")),
+        [(Some(7), Some(6)), (Some(6), Some(6))]
+    );
+}
+
+#[test]
+fn the_call_site_is_the_first_frame_outside_pytorch() {
+    let site = |files: &[&str]| {
+        let mut entries = [entry(0, "all_reduce", (1, 0), "scheduled")];
+        entries[0]["frames"] =
+            files.iter().map(|file| json!({"name": "f", "filename": file, "line": 1})).collect();
+        load_one(dump(&entries).to_string()).ranks()[0].ops[0].call.frames()[0].file.to_string()
+    };
+    let backward =
+        ["/v/site-packages/torch/autograd/graph.py", "/v/site-packages/torch/_tensor.py"];
+    assert_eq!(site(&[backward[0], backward[1], "train.py", "main.py"]), "train.py");
+    let forward = ["torch/nn/parallel/distributed.py", "/usr/lib/python3.12/contextlib.py"];
+    assert_eq!(site(&[forward[0], forward[1], "/home/torch/train.py"]), "/home/torch/train.py");
+    assert_eq!(
+        site(&["??", "ProcessGroupNCCL.cpp", backward[0], "Python/ceval.c", "train.py"]),
+        "train.py"
+    );
+    assert_eq!(site(&backward), backward[0]);
+}
+
+#[test]
+fn no_flipped_bit_in_a_bystanders_dump_frames_it() {
+    let case = "torch-2.16-gloo/skip/pickle";
+    let whole = read(&format!("{case}/comm_lib_trace_rank_1"));
+    let folder = Folder::new();
+    folder.copy(case, |rank| format!("t{rank}"));
+    let step = std::env::var("FLIP_STEP").map_or(41, |step| step.parse().unwrap());
+    let frames = |&bit: &usize| {
+        let mut bytes = whole.clone();
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        let culprits =
+            collscope_analysis::diagnosis::diagnose(&folder.file("t1", bytes).load()).culprits;
+        culprits.iter().any(|&rank| rank != 2)
+    };
+    assert_eq!((0..8 * whole.len()).step_by(step).filter(frames).collect::<Vec<_>>(), [0; 0]);
+}

@@ -160,3 +160,17 @@ fn timeouts_do_not_hide_a_crossed_order_in_nccls_lines() {
         assert_eq!(verdict(&load_one(calls.clone() + &timeouts)), "deadlock [1]");
     }
 }
+
+#[test]
+fn nccl2_names_the_group_but_no_op() {
+    let job = load(&data("torch-behaviour/nccl2_log_silent_rank/job.log"));
+    assert_eq!(all_ops(&job), [["0 other#0 timeout"]; 3]);
+    assert_eq!((members(&job, "0"), job.ranks()[0].ops[0].op_count), (vec![0, 1, -1, 3], None));
+    let job = load_one(
+        "[rank5]:[E1214 03:27:10.3 ProcessGroupNCCL.cpp:9] [TC][rank=1][name=7] nccl hit async error on rank 1: remote error\n",
+    );
+    assert_eq!(
+        (ops(&job, 5), members(&job, "7")),
+        (vec!["7 other#0 comm_error".into()], vec![-1, 5])
+    );
+}

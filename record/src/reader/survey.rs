@@ -208,7 +208,8 @@ pub(super) fn survey(files: &[PathBuf], threads: usize, warn: &mut dyn FnMut(Str
         processes.iter_mut().map(|process| (process.nonce as u32, process)).collect();
     let unreadable = unreadable.into_iter().filter_map(|path| {
         // Its dump or its call log may be whole, but is not its last word.
-        if let Some(process) = nonce_in_name(path).and_then(|nonce| by_nonce.get_mut(&nonce)) {
+        let nonce = nonces_in_name(path).find(|nonce| by_nonce.contains_key(nonce));
+        if let Some(process) = nonce.and_then(|nonce| by_nonce.get_mut(&nonce)) {
             if process.kind == FileKind::Dump {
                 process.damage.get_or_insert(Damage::Cut);
             }
@@ -221,10 +222,13 @@ pub(super) fn survey(files: &[PathBuf], threads: usize, warn: &mut dyn FnMut(Str
     Survey { processes, unreadable }
 }
 
-/// From `<host>-<pid>-<nonce>.record`.
-fn nonce_in_name(path: &Path) -> Option<u32> {
-    let (_, nonce) = path.file_name()?.to_str()?.strip_suffix(".record")?.rsplit_once('-')?;
-    u32::from_str_radix(nonce, 16).ok()
+/// From `<host>-<pid>-<nonce>.record`, to which `collscope run` adds a number of its own.
+fn nonces_in_name(path: &Path) -> impl Iterator<Item = u32> {
+    let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".record"));
+    stem.unwrap_or_default()
+        .rsplit('-')
+        .take(2)
+        .filter_map(|word| u32::from_str_radix(word, 16).ok())
 }
 
 fn read(path: &Path) -> Result<Process, RecordError> {

@@ -103,6 +103,8 @@ pub struct Dump {
     pub library: Option<Arc<str>>,
     pub groups: Vec<Group>,
     pub ops: Vec<OpRecord>,
+    /// The names of its ops, such as `nccl:send`.
+    pub names: FxHashSet<Box<str>>,
     /// `Mentioned` when the file is damaged.
     pub history: History,
     pub leftover: Leftover,
@@ -176,7 +178,7 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
     let has_all_entries = fault.is_none()
         || encoding == Encoding::Json && entries.malformed == 0 && top("entries") != Value::None;
 
-    let Entries { mut ops, mut ids, .. } = entries;
+    let Entries { mut ops, mut ids, names, .. } = entries;
     let contradiction = sanity::check_dump(&ops, &ids, &groups).err();
     let is_of =
         |lane: u32, library: &str| groups[lane as usize].library.as_deref() == Some(library);
@@ -208,6 +210,7 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
         library: library.or_else(|| versioned.then(|| "nccl".into())),
         groups,
         ops,
+        names,
         history,
         leftover,
         success_presumed,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use collscope_model::job::{Call, Frame, OpRecord, OpState, Time};
 use collscope_model::{OpKind, WorkResult};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call::{self, Name};
 use super::dump::{Shared, name};
@@ -52,6 +52,8 @@ pub struct Entries<'s> {
     pub lanes: Vec<Lane>,
     pub ops: Vec<OpRecord>,
     pub ids: Vec<Ids>,
+    /// The ops' names, such as `nccl:send`.
+    pub names: FxHashSet<Box<str>>,
     /// How many items were no entries.
     pub malformed: usize,
     shared: &'s Shared,
@@ -124,6 +126,7 @@ impl<'s> Entries<'s> {
             lanes: Vec::new(),
             ops: Vec::new(),
             ids: Vec::new(),
+            names: FxHashSet::default(),
             malformed: 0,
             shared,
             lane_index: FxHashMap::default(),
@@ -178,6 +181,7 @@ impl<'s> Entries<'s> {
         let (inputs, outputs) = self.key[..tensors[0] + tensors[1]].split_at(tensors[0]);
         let text = name(tree, fields[Field::Name]).unwrap_or_default();
         let parsed = Name::parse(&text);
+        self.names.insert(text.split(' ').next().unwrap_or_default().into());
         let mut call = call::call(parsed.op, inputs, outputs);
         self.spend(8 * self.key.len() + text.len())?;
         let lane = self.lane(tree, &parsed, group, desc, pg_id);

@@ -1,14 +1,13 @@
 //! Finds the dumps that contradict themselves or their peers, as after a flipped bit.
 
-use std::sync::Arc;
-
-use collscope_model::OpKind;
 use collscope_model::job::{JobBuilder, OpRecord};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::call::Name;
 use super::dump::{Dump, Group};
 use super::entries::Ids;
+
+/// How many of the usual names a rare one is compared with. PyTorch has far fewer.
+const MOST_NAMES: usize = 256;
 
 /// What is wrong with a dump's entries, before its batches are resolved.
 pub fn check_dump(ops: &[OpRecord], ids: &[Ids], groups: &[Group]) -> Result<(), &'static str> {
@@ -48,14 +47,23 @@ pub fn check_against_peers(dumps: &mut [Dump], job: &mut JobBuilder) {
     let usual_name = majority(dumps.iter().filter_map(|dump| Some(world(dump)?.0)));
     // The dumps share one copy of each list.
     let usual_ranks = majority(dumps.iter().filter_map(|dump| Some(world(dump)?.1?.as_ptr())));
-    let usual_library = majority(dumps.iter().filter_map(|dump| dump.library.clone()));
     let is_whole_world = |ranks: &[u32]| ranks.iter().zip(0..).all(|(&rank, place)| rank == place);
-    let mut users = FxHashMap::<Arc<str>, usize>::default();
-    dumps.iter().flat_map(unknown_names).for_each(|name| *users.entry(name).or_default() += 1);
-    let peers = dumps.len() - 1;
+    let mut users = FxHashMap::<Box<str>, usize>::default();
+    dumps
+        .iter()
+        .flat_map(|dump| &dump.names)
+        .for_each(|name| *users.entry(name.clone()).or_default() += 1);
+    let common = users.iter().filter(|(_, users)| **users > 1).map(|(name, _)| &**name);
+    let common: Vec<&str> = common.take(MOST_NAMES).collect();
+    // No two ops have names that differ in one bit, and all or none name their library.
+    let is_garbled = |name: &str| {
+        let is_corrupt_form_of = |usual: &&str| {
+            differ_in_one_bit(name, usual) || usual.contains(':') && !name.contains(':')
+        };
+        users[name] == 1 && common.iter().any(is_corrupt_form_of)
+    };
     for dump in dumps {
         let (name, ranks) = world(dump).unzip();
-        let library = dump.library.as_deref().zip(usual_library.as_deref());
         let why = if name.is_some() && usual_name.is_some() && name != usual_name {
             "its default group has another name than its peers'"
         } else if ranks
@@ -63,10 +71,7 @@ pub fn check_against_peers(dumps: &mut [Dump], job: &mut JobBuilder) {
             .is_some_and(|r| Some(r.as_ptr()) != usual_ranks && !is_whole_world(&r))
         {
             "its default group has other ranks than its peers'"
-        } else if library.is_some_and(|(own, usual)| differ_in_one_bit(own, usual))
-            || peers > 0
-                && unknown_names(dump).iter().any(|name| users[name] == 1 && is_misspelt(name))
-        {
+        } else if dump.names.iter().any(|name| is_garbled(name)) {
             "a name in it is garbled"
         } else {
             continue;
@@ -89,21 +94,6 @@ pub fn majority<T: PartialEq + Clone>(values: impl Iterator<Item = T> + Clone) -
     lead.0.filter(|leader| {
         2 * values.clone().filter(|value| value == leader).count() > values.count()
     })
-}
-
-/// The names of its ops that are of no known kind.
-fn unknown_names(dump: &Dump) -> FxHashSet<Arc<str>> {
-    let unknown = dump.ops.iter().filter(|op| op.call.kind == OpKind::Other);
-    unknown.filter_map(|op| op.call.name.clone()).collect()
-}
-
-/// Whether one flipped bit would make it the name of a known op.
-fn is_misspelt(name: &str) -> bool {
-    (0..name.len().min(64) * 7).any(|bit| {
-        let mut bytes = name.as_bytes().to_vec();
-        bytes[bit / 7] ^= 1 << (bit % 7);
-        super::call::kind(Name::parse(&String::from_utf8_lossy(&bytes)).op) != OpKind::Other
-    }) || !name.is_ascii()
 }
 
 fn differ_in_one_bit(a: &str, b: &str) -> bool {
