@@ -83,3 +83,21 @@ fn refreshed_metrics_are_replaced_whole_and_follow_the_folder() {
     wait_until("the hang is exported", || says("missing_rank"));
     assert_ne!(first.metadata().unwrap().ino(), path.metadata().unwrap().ino());
 }
+
+#[test]
+fn an_export_takes_ranks_and_a_stretch_of_time() {
+    let folder = folder_with("straggler");
+    let lines = |flags: &str| -> Vec<Value> {
+        let command = format!("export dumps --format jsonl --out - --ranks {flags}");
+        stdout(&mut collscope(&folder, &command)).lines().map(json).collect()
+    };
+    let (all, start, rest) = (lines("1"), lines("1 --to 200ms"), lines("1 --from 200ms"));
+    assert!(all.iter().all(|line| line["rank"] == 1) && lines("all").len() == 4 * all.len());
+    assert!(start.len() < all.len() && all.starts_with(&start), "{start:?}");
+    assert!(rest.len() < all.len() && all.ends_with(&rest), "{rest:?}");
+    assert!(start.len() + rest.len() >= all.len());
+    let end = lines("1 --last 100ms");
+    assert!(!end.is_empty() && end.len() < rest.len() && all.ends_with(&end));
+    let absent = refusal(&mut collscope(&folder, "export dumps --format jsonl --out - --ranks 9"));
+    assert!(absent.contains("no record of ranks 9"), "{absent}");
+}

@@ -4,6 +4,7 @@ pub mod jsonl;
 pub mod perfetto;
 mod pickle;
 pub mod prometheus;
+pub mod selection;
 pub mod torch;
 
 use collscope_model::job::{Frame, OpRecord, Rank};

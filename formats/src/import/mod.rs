@@ -26,6 +26,7 @@ use collscope_model::Job;
 pub use collscope_record::reader::LoadOptions;
 
 use collscope_model::job::{JobBuilder, Source};
+pub use records::LargeRun;
 pub use runs::Run;
 
 /// The most ops that a summary is made from. They take about 300 MB.
@@ -40,6 +41,9 @@ pub struct Options {
     pub run: Option<String>,
     /// How many of the other runs to diagnose, from the newest on.
     pub judged_runs: usize,
+    /// Of a large run of collscope's own files, read only the last op of each ring, and leave the
+    /// rest to [`Run::large`].
+    pub in_parts: bool,
 }
 
 impl Options {
@@ -175,7 +179,12 @@ fn choose(
             run.judge(&whole(parts, &hang_only));
         }
     }
-    let mut job = whole(wanted.expect("the run was found"), &options.records).into_builder();
+    let wanted = wanted.expect("the run was found");
+    runs[chosen].large = options.in_parts.then(|| records.large_run(&wanted.jobs[0])).flatten();
+    let last_op =
+        LoadOptions { last_ops: Some(1), op_budget: Some(usize::MAX), ..LoadOptions::default() };
+    let reading = if runs[chosen].large.is_some() { &last_op } else { &options.records };
+    let mut job = whole(wanted, reading).into_builder();
     left_out.into_iter().for_each(|warning| job.warn(warning));
     Ok((job, runs))
 }

@@ -28,6 +28,38 @@ struct Found {
     unread: FxHashMap<Box<Path>, u64>,
 }
 
+impl Found {
+    fn run_of(&self, job: &Job) -> Option<&Run> {
+        let path = job.ranks().first()?.path.as_ref()?;
+        self.runs.iter().find(|run| run.processes.iter().any(|process| process.path == *path))
+    }
+}
+
+/// How many ranks' full rings are held at a time. They take about 200 MB.
+const RANKS_AT_ONCE: usize = 128;
+
+/// A run that is read a few ranks at a time.
+#[derive(Clone, Debug)]
+pub struct LargeRun {
+    run: Run,
+    options: LoadOptions,
+}
+
+impl LargeRun {
+    /// Jobs that together have these ranks, which are sorted, each with all the communicators.
+    pub fn parts(&self, ranks: &[u32]) -> impl Iterator<Item = Job> {
+        ranks.chunks(RANKS_AT_ONCE).map(|ranks| {
+            let options = LoadOptions { ranks: Some(ranks.to_vec()), ..self.options.clone() };
+            let mut job = JobBuilder::default();
+            self.run.load(&options, &mut job, &|_| {});
+            // The other ranks have by now given their places in the communicators.
+            let mut job = job.finish().into_builder();
+            job.ranks_mut().retain(|rank| ranks.binary_search(&rank.rank).is_ok());
+            job.finish()
+        })
+    }
+}
+
 impl<'a> Records<'a> {
     pub fn new(options: &LoadOptions, advance: &'a (dyn Fn(u64) + Sync)) -> Self {
         let threads = rayon::current_num_threads();
@@ -53,12 +85,18 @@ impl<'a> Records<'a> {
         reader::judge_liveness(found.runs.iter_mut().take(runs).flat_map(|run| &mut run.processes));
     }
 
+    /// The run that a job is the outline of, if it is too large to hold at once.
+    pub fn large_run(&self, job: &Job) -> Option<LargeRun> {
+        let mut run =
+            self.found().run_of(job).filter(|_| job.ranks().len() > RANKS_AT_ONCE)?.clone();
+        reader::judge_liveness(&mut run.processes);
+        Some(LargeRun { run, options: self.options.clone() })
+    }
+
     /// Reads the run that a job is the outline of. Any other job is whole already.
     pub fn fill(&self, job: Job, options: &LoadOptions) -> Job {
         let found = self.found();
-        let path = job.ranks().first().and_then(|rank| rank.path.as_ref());
-        let has_path = |run: &&Run| run.processes.iter().any(|process| Some(&process.path) == path);
-        let Some(run) = found.runs.iter().find(has_path) else { return job };
+        let Some(run) = found.run_of(&job) else { return job };
         drop(job);
         let progress = |path: &Path| (self.advance)(found.unread.get(path).copied().unwrap_or(0));
         let mut whole = JobBuilder::default();

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::combine::{self, source};
 use super::files::{File, unix_ns};
+use super::records::LargeRun;
 
 /// Runs of different kinds of file are told apart in age only if one is later by this much.
 const GAP_NS: u64 = 60_000_000_000;
@@ -33,6 +34,8 @@ pub struct Run {
     pub chosen: bool,
     /// Its verdict and its culprits, if it was diagnosed.
     pub outcome: Option<(Verdict, Vec<u32>)>,
+    /// The way to its ops, if it was read [in parts](super::Options::in_parts).
+    pub large: Option<LargeRun>,
 }
 
 impl Run {
@@ -56,15 +59,6 @@ pub(super) struct Parts {
     written: Option<u64>,
 }
 
-/// When a job began, and when it was last heard of.
-fn span(job: &Job) -> Option<(u64, u64)> {
-    let ranks = || job.ranks().iter();
-    let first = ranks().filter_map(|rank| rank.since.or_else(|| rank.ops.first()?.begin)).min()?;
-    let last =
-        ranks().map(|rank| rank.as_of.max(rank.ops.last().and_then(|op| op.begin))).max()??;
-    Some((first.unix_ns(), last.max(first).unix_ns()))
-}
-
 /// Sorts jobs into runs, newest first. The jobs are in the order of their kinds' worth.
 pub(super) fn group(jobs: Vec<Job>, files: &[File]) -> Vec<Parts> {
     let modified: FxHashMap<&Path, _> = files.iter().map(|f| (&*f.path, f.modified)).collect();
@@ -78,9 +72,9 @@ pub(super) fn group(jobs: Vec<Job>, files: &[File]) -> Vec<Parts> {
             places: vec![(Key::of(source(job)), Key::of(index))],
             world_size: job.world_size(),
             highest_rank: named.map(|rank| rank.rank).max(),
-            span: span(job),
+            span: job.span(),
             // Copying a folder gives all its files one time.
-            written: span(job).map(|span| span.1).or_else(|| written(job)),
+            written: job.span().map(|span| span.1).or_else(|| written(job)),
             ..Clues::default()
         }
     });
@@ -98,7 +92,7 @@ pub(super) fn group(jobs: Vec<Job>, files: &[File]) -> Vec<Parts> {
     let indexes = runs::split(&clues);
     let mut ordered: Vec<Parts> = Vec::new();
     for (jobs, indexes) in runs::distribute(jobs, &indexes).into_iter().zip(indexes) {
-        let span = jobs.iter().filter_map(span).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        let span = jobs.iter().filter_map(Job::span).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let run = Parts { written: jobs.iter().filter_map(written).max(), span, jobs, indexes };
         let place = ordered.iter().position(|other| run.goes_before(other));
         ordered.insert(place.unwrap_or(ordered.len()), run);
@@ -143,6 +137,7 @@ impl Parts {
             path: self.jobs[0].ranks().iter().find_map(|rank| rank.path.clone()),
             chosen: false,
             outcome: None,
+            large: None,
         }
     }
 }

@@ -120,6 +120,15 @@ impl Job {
         &self.observations
     }
 
+    /// When it began and when it was last heard of, in nanoseconds since the Unix epoch.
+    pub fn span(&self) -> Option<(u64, u64)> {
+        let ranks = || self.ranks.iter();
+        let first =
+            ranks().filter_map(|rank| rank.since.or_else(|| rank.ops.first()?.begin)).min()?;
+        let last = ranks().map(|rank| rank.as_of.max(rank.ops.last().and_then(|op| op.begin)));
+        Some((first.unix_ns(), last.max()??.max(first).unix_ns()))
+    }
+
     /// How many ops were read.
     pub fn records(&self) -> usize {
         self.ranks.iter().map(|rank| rank.ops.len()).sum()

@@ -57,8 +57,11 @@ pub(super) fn assemble(
 
     let shared = Mutex::new(&mut *job);
     let filled = parallel::map(outlines, options.threads, |Outline { drafts, places }| {
+        let has =
+            |ranks: &Vec<u32>| drafts.iter().any(|d| ranks.binary_search(&d.rank.rank).is_ok());
+        let is_wanted = !options.headers_only && options.ranks.as_ref().is_none_or(has);
         let mut filling = Filling::new(drafts, &shared, options, limits);
-        let mut places: Vec<_> = places.into_iter().filter(|_| !options.headers_only).collect();
+        let mut places: Vec<_> = places.into_iter().filter(|_| is_wanted).collect();
         places.sort_by_key(|(index, _)| *index);
         for (index, places) in &places {
             filling.add_process(&run[*index], places);

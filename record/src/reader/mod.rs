@@ -50,6 +50,8 @@ pub struct LoadOptions {
     pub rows_optional: bool,
     /// Read only who took part: no ring, and no heartbeat.
     pub headers_only: bool,
+    /// Read only these ranks, which are sorted. The others get no more than `headers_only` gives.
+    pub ranks: Option<Vec<u32>>,
     /// How many threads may read. 0 means one.
     pub threads: usize,
 }

@@ -2,6 +2,7 @@
 
 mod span;
 
+use std::borrow::Borrow;
 use std::io::{self, Write};
 
 use collscope_analysis::stats::{is_unfinished, state_name};
@@ -14,7 +15,25 @@ use super::{call_site, op_bytes};
 
 /// Writes the job's ops, with the phases of those that were sampled.
 pub fn write(job: &Job, out: &mut impl Write) -> io::Result<()> {
-    let axis = Axis::of(job.ranks());
+    write_on(Axis::of(job.ranks()), job, [job], out)
+}
+
+/// Writes a job that is held a few ranks at a time. `overview` has all ranks, with or without ops.
+pub fn write_parts(
+    overview: &Job,
+    parts: impl Iterator<Item = Job>,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let (first, last) = overview.span().unwrap_or_default();
+    write_on(Axis::between(first, last), overview, parts, out)
+}
+
+fn write_on(
+    axis: Axis,
+    overview: &Job,
+    parts: impl IntoIterator<Item = impl Borrow<Job>>,
+    out: &mut impl Write,
+) -> io::Result<()> {
     let about = match axis {
         Axis::Clock { first, .. } => json!({ "start_unix_ns": first.to_string() }),
         Axis::Order { .. } => json!({ "times": "not recorded: ops are placed in their order" }),
@@ -22,7 +41,19 @@ pub fn write(job: &Job, out: &mut impl Write) -> io::Result<()> {
     write!(out, r#"{{"displayTimeUnit":"ns","otherData":{about},"traceEvents":["#)?;
     let mut events = Events { out, separator: "\n", origin: axis.first(), pid: 0, tid: 0 };
     // Perfetto takes a thread id to be unique across processes, and one equal to a pid as special.
-    let mut next_tid = job.ranks().last().map_or(0, |rank| u64::from(rank.rank)) + 1;
+    let mut next_tid = overview.ranks().last().map_or(0, |rank| u64::from(rank.rank)) + 1;
+    for part in parts {
+        write_ranks(part.borrow(), axis, &mut events, &mut next_tid)?;
+    }
+    events.out.write_all(b"\n]}\n")
+}
+
+fn write_ranks(
+    job: &Job,
+    axis: Axis,
+    events: &mut Events<'_, impl Write>,
+    next_tid: &mut u64,
+) -> io::Result<()> {
     for rank in job.ranks() {
         (events.pid, events.tid) = (rank.rank, rank.rank.into());
         let host = rank.host.as_ref().map_or(String::new(), |host| format!(" ({host})"));
@@ -32,17 +63,17 @@ pub fn write(job: &Job, out: &mut impl Write) -> io::Result<()> {
             let comm = job.comm(member.comm);
             let lanes = spans.iter().map(|span| span.lane + 1).max().unwrap_or(1);
             for lane in 0..lanes {
-                events.tid = next_tid + lane as u64;
+                events.tid = *next_tid + lane as u64;
                 events.metadata("thread_name", json!({ "name": track_name(comm, lane) }))?;
             }
             for span in &spans {
-                events.tid = next_tid + span.lane as u64;
+                events.tid = *next_tid + span.lane as u64;
                 events.op(job, rank, comm, span)?;
             }
-            next_tid += lanes as u64;
+            *next_tid += lanes as u64;
         }
     }
-    events.out.write_all(b"\n]}\n")
+    Ok(())
 }
 
 fn track_name(comm: &Comm, lane: usize) -> String {

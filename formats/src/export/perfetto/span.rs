@@ -47,7 +47,10 @@ impl Axis {
         };
         let seen = ops().flat_map(|op| [op.begin, op.started, op.end]);
         let last = seen.chain(ranks.iter().map(|rank| rank.as_of)).max().flatten();
-        let last = last.map_or(first, Time::unix_ns).max(first);
+        Self::between(first, last.map_or(first, Time::unix_ns).max(first))
+    }
+
+    pub fn between(first: u64, last: u64) -> Self {
         // The margin gives a width to an unfinished op whose begin is the last thing known.
         Self::Clock { first, last: last.saturating_add(((last - first) / 100).max(ORDINAL_NS)) }
     }
