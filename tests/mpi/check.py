@@ -119,6 +119,28 @@ def every_call(setup: Setup) -> None:
     same_with_and_without(setup, setup.launch(4, program, "errors"))
 
 
+def exceptions(setup: Setup) -> None:
+    run = same_with_and_without(setup, setup.launch(1, setup.build("mpicxx", "throws.cc")))
+    run.expect_site("allreduce", "throws.cc", "MPI_SUM")
+
+
+def other_programs(setup: Setup) -> None:
+    """One without MPI is left alone, and one with an unknown MPI gets its calls and a warning."""
+    preload = json.loads(output([setup.collscope, "paths", "--json"]))["mpi_preload"]
+    source, library = str(HERE / "other_abi.c"), os.path.abspath("libother.so")
+    output(["cc", "-DLIBRARY", "-shared", "-fPIC", source, "-o", library])
+    output(["cc", source, library, "-o", "other"])
+    files, preloaded = os.listdir(), {**os.environ, "LD_PRELOAD": preload}
+    plain, unknown = (
+        subprocess.run(command, env=preloaded, capture_output=True, text=True, check=True)
+        for command in (["cat", "/proc/self/maps"], ["./other"])
+    )
+    assert "libcollscope_mpi.so" in plain.stdout and "libcollscope.so" not in plain.stdout
+    assert not plain.stderr and os.listdir() == files
+    assert unknown.stdout == 2 * "1 2 3 4 5 6 7 8 9 10 11 12 gave 26\n"
+    assert unknown.stderr.count("MPI calls are not recorded") == 1, unknown.stderr
+
+
 def fortran(setup: Setup) -> None:
     for binding in ("MPIF_H", "USE_MPI", "MPI_F08"):
         program = setup.build("mpifort", "heat.F90", f"-D{binding}", "-fallow-argument-mismatch")
@@ -181,8 +203,8 @@ def hpcc(setup: Setup) -> None:
     run.expect_no_fault()
 
 
-CHECKS: list[Callable[[Setup], None]] = [every_call, fortran, mpi4py, missed_collective]
-DEBIAN_PROGRAMS: list[Callable[[Setup], None]] = [lammps, hpcc]
+CHECKS: list[Callable[[Setup], None]] = [every_call, exceptions, fortran, mpi4py, missed_collective]
+WITH_OPEN_MPI: list[Callable[[Setup], None]] = [lammps, hpcc, other_programs]
 
 
 def main() -> None:
@@ -194,7 +216,7 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.update(SETTINGS)
     for mpi in args.mpis:
-        for check in CHECKS + (DEBIAN_PROGRAMS if mpi == "openmpi" else []):
+        for check in CHECKS + (WITH_OPEN_MPI if mpi == "openmpi" else []):
             if args.only and check.__name__ not in args.only:
                 continue
             with tempfile.TemporaryDirectory() as folder:
