@@ -6,6 +6,7 @@ use collscope_model::Job;
 use collscope_model::text::printable;
 use serde::{Serialize, Serializer};
 
+use crate::cause::Cause;
 use crate::{sorted, words};
 
 /// How many findings the text shows. The JSON has them all.
@@ -283,6 +284,8 @@ pub struct Diagnosis {
     pub culprit_hosts: Vec<String>,
     /// What the verdict rests on that the records do not prove, sorted.
     pub assumptions: Vec<Assumption>,
+    /// Why the job failed, if a log or a record tells of a failure.
+    pub cause: Option<Cause>,
     /// Never empty. The first states the verdict.
     pub findings: Vec<Finding>,
     /// The ops that ranks are stuck in, sorted.
@@ -300,7 +303,12 @@ impl Diagnosis {
         let culprits = sorted(causes.iter().flat_map(|cause| &cause.culprits).copied());
         let mut suspects = sorted(causes.iter().flat_map(|cause| &cause.suspects).copied());
         suspects.retain(|rank| culprits.binary_search(rank).is_err());
-        let hosts = sorted(culprits.iter().filter_map(|&rank| job.rank(rank)?.host.as_deref()));
+        let is_culprit = |rank: u32| culprits.binary_search(&rank).is_ok();
+        let recorded = culprits.iter().filter_map(|&rank| job.rank(rank)?.host.as_deref());
+        let observed = job.observations().iter().filter(|seen| {
+            seen.rank.is_some_and(|rank| is_culprit(rank) && job.rank(rank).is_none())
+        });
+        let hosts = sorted(recorded.chain(observed.filter_map(|seen| seen.host.as_deref())));
         let assumptions = sorted(causes.iter().flat_map(|cause| &cause.assumptions).copied());
         for note in &mut notes {
             note.suspects = sorted(note.culprits.drain(..).chain(note.suspects.iter().copied()));
@@ -312,6 +320,7 @@ impl Diagnosis {
             suspects,
             culprit_hosts: hosts.into_iter().map(str::to_owned).collect(),
             assumptions,
+            cause: None,
             findings: causes,
             stuck: Vec::new(),
         }

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cause;
 mod clocks;
 pub mod diagnosis;
 mod finding;

@@ -9,11 +9,13 @@
 //! | `graph` | Who must, and who may, wait for whom? |
 //! | `roots` | Where do the waits end? |
 //! | `table`, `outlook` | Which roots are the causes? If there is none, is that health? |
+//! | `observed` | Does a log show a [cause](crate::cause) that outranks them, or explains them? |
 //! | `wording` | How is it said? This stage decides nothing |
 
 mod bounds;
 mod graph;
 mod lateness;
+mod observed;
 mod outlook;
 mod roots;
 mod straggler;
@@ -123,7 +125,8 @@ fn report<'a>(
     if recorded {
         notes.extend(wording::remarks(graph, &causes));
     }
-    Diagnosis { stuck, ..Diagnosis::new(matching.job, causes, notes) }
+    let cause = recorded.then(|| observed::join(matching.job, &mut causes, &mut notes)).flatten();
+    Diagnosis { stuck, cause, ..Diagnosis::new(matching.job, causes, notes) }
 }
 
 fn stuck_ops(graph: &Graph) -> Vec<StuckOp> {

@@ -1,7 +1,8 @@
 //! Finds the files under the given paths.
 
 use std::fs::{self, Metadata};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -10,15 +11,52 @@ use rustc_hash::FxHashSet;
 use walkdir::WalkDir;
 
 use super::Error;
+use super::open::Allowance;
+
+/// The path that stands for standard input.
+const STDIN: &str = "-";
 
 /// A file that may hold records.
 #[derive(Clone, Debug, Default)]
 pub struct File {
+    /// Its name for the user. A file in an archive is named as if that were a folder.
     pub path: PathBuf,
     pub bytes: u64,
     pub modified: Option<SystemTime>,
     /// The user named it, so it is worth a warning if it holds nothing.
     pub named: bool,
+    pub stored: Stored,
+}
+
+/// Where a file's bytes are.
+#[derive(Clone, Debug, Default)]
+pub enum Stored {
+    #[default]
+    AtPath,
+    Stdin,
+    /// It came out of `depth` archives, the outermost of which has this allowance.
+    Unpacked {
+        at: PathBuf,
+        depth: u32,
+        allowance: Allowance,
+    },
+}
+
+impl File {
+    /// Where it can be opened by name.
+    pub fn location(&self) -> &Path {
+        match &self.stored {
+            Stored::Unpacked { at, .. } => at,
+            _ => &self.path,
+        }
+    }
+
+    pub fn open(&self) -> io::Result<fs::File> {
+        match self.stored {
+            Stored::Stdin => Ok(io::stdin().as_fd().try_clone_to_owned()?.into()),
+            _ => fs::File::open(self.location()),
+        }
+    }
 }
 
 /// Every file once, in the order of its path. A pipe is read only if it is named: a folder of
@@ -32,8 +70,17 @@ pub fn find(paths: &[PathBuf], warnings: &mut Vec<String>) -> Result<Vec<File>, 
         bytes: metadata.len(),
         modified: metadata.modified().ok(),
         named,
+        stored: Stored::AtPath,
     };
-    for path in paths {
+    if paths.iter().any(|path| path == Path::new(STDIN)) {
+        files.push(File {
+            path: "stdin".into(),
+            named: true,
+            stored: Stored::Stdin,
+            ..File::default()
+        });
+    }
+    for path in paths.iter().filter(|&path| path != Path::new(STDIN)) {
         let unreadable = |source| Error::Unreadable { path: path.clone(), source };
         let metadata = fs::metadata(path).map_err(unreadable)?;
         if !metadata.is_dir() {
@@ -71,7 +118,7 @@ pub fn find(paths: &[PathBuf], warnings: &mut Vec<String>) -> Result<Vec<File>, 
 
 /// A path with its numbers taken out, to tell which files are named alike.
 pub struct Pattern {
-    /// The path without `.gz`, with a NUL for each number.
+    /// The path without `.gz` or the like, with a NUL for each number.
     pub text: String,
     pub numbers: Vec<u64>,
     /// Where each number was in `text`.
@@ -81,7 +128,8 @@ pub struct Pattern {
 impl Pattern {
     pub fn of(path: &Path) -> Self {
         let path = path.to_string_lossy();
-        let mut rest = path.strip_suffix(".gz").unwrap_or(&path);
+        let mut rest =
+            [".gz", ".zst", ".xz"].iter().find_map(|end| path.strip_suffix(end)).unwrap_or(&path);
         let mut pattern = Self { text: String::new(), numbers: Vec::new(), offsets: Vec::new() };
         while let Some(start) = rest.find(|c: char| c.is_ascii_digit()) {
             let (before, digits) = rest.split_at(start);

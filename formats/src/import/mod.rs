@@ -1,7 +1,9 @@
 //! Reads files of every supported format into one [`Job`]. `docs/inputs.md` describes them.
 
+mod archive;
 mod calls;
 mod combine;
+mod console;
 mod files;
 mod importer;
 mod jsonl;
@@ -9,6 +11,7 @@ mod kineto;
 mod limits;
 mod lines;
 mod log;
+mod needles;
 mod open;
 mod plain;
 mod rccl;
@@ -89,7 +92,7 @@ pub enum Error {
     },
 }
 
-/// Reads one run of those that the files and folders hold.
+/// Reads one run of those that the files, folders and archives hold. The path `-` is standard input.
 ///
 /// `progress` is called from several threads with the bytes read so far and the bytes in all.
 pub fn load(
@@ -107,13 +110,14 @@ pub fn load_with_runs(
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<(Job, Vec<Run>), Error> {
     let mut warnings = Vec::new();
-    let files = files::find(paths, &mut warnings)?;
+    let mut files = files::find(paths, &mut warnings)?;
     let total = files.iter().map(|file| file.bytes).fold(0, u64::saturating_add);
     let done = AtomicU64::new(0);
     let advance =
         |bytes| progress(total.min(done.fetch_add(bytes, Ordering::Relaxed) + bytes), total);
 
     let records = records::Records::new(&options.records, &advance);
+    let (consoles, unpacker) = (console::Consoles::default(), archive::Unpacker::default());
     // From the format that tells the most to the one that tells the least. Any text may be a log.
     let formats = [
         read::format(&records),
@@ -121,17 +125,20 @@ pub fn load_with_runs(
         read::format(kineto::Traces),
         read::format(jsonl::JsonLines),
         read::format(rccl::RcclLogs),
-        read::format(log::Logs),
+        read::format(log::Logs { consoles: &consoles }),
     ];
-    let jobs = read::jobs(&files, &formats, &advance, &mut warnings);
+    let jobs = read::jobs(&mut files, &unpacker, &formats, &advance, &mut warnings);
     warnings.extend(records.warnings());
     let is_usable = |job: &Job| {
         combine::source(job) == Some(Source::Collscope)
             || job.ranks().iter().any(|rank| !rank.members.is_empty())
     };
-    let (jobs, unusable): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(is_usable);
+    let (mut jobs, unusable): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(is_usable);
     warnings.extend(unusable.iter().flat_map(Job::warnings).cloned());
-    if jobs.is_empty() {
+    if jobs.is_empty() && !consoles.is_empty() {
+        // A log that shows no op is a run all the same.
+        jobs.push(Job::default());
+    } else if jobs.is_empty() {
         let paths: Vec<&Path> = paths.iter().map(PathBuf::as_path).collect();
         return Err(Error::NothingUsable {
             paths: files::some_paths(&paths),
@@ -140,7 +147,9 @@ pub fn load_with_runs(
             warnings,
         });
     }
-    let (mut job, runs) = choose(runs::group(jobs, &files), &records, options)?;
+    let (job, runs) = choose(runs::group(jobs, &files), &records, options)?;
+    let mut job = consoles.add_to(job.finish(), runs[0].chosen);
+    unpacker.finish(&mut job, &files);
     warnings.into_iter().for_each(|warning| job.warn(warning));
     symbols::resolve(&mut job);
     progress(total, total);

@@ -1,16 +1,51 @@
 //! Opens a file as plain bytes, whether it is compressed or saved as UTF-16.
 
-use std::io::{self, Cursor, Read};
+use std::io::{self, BufReader, Cursor, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
+use lzma_rust2::XzReader;
 
-use super::limits::{FREE_EXPANSION_BYTES, MAX_EXPANSION};
+use super::limits::{FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_WINDOW_BYTES};
 
 /// How much of a file is looked at to tell its format.
 pub const HEAD_BYTES: u64 = 64 << 10;
 
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// The length of the longest magic number of a compressed file.
+const MAGIC_BYTES: u64 = 6;
+
+/// How much a file may expand to, with all that is packed in it.
+#[derive(Clone, Debug, Default)]
+pub struct Allowance(Arc<Counts>);
+
+#[derive(Debug, Default)]
+struct Counts {
+    stored: AtomicU64,
+    expanded: AtomicU64,
+}
+
+impl Allowance {
+    /// Notes that the file has at least this size. That of a pipe shows only as it is read.
+    pub fn store(&self, bytes: u64) {
+        self.0.stored.fetch_max(bytes, Ordering::Relaxed);
+    }
+
+    pub fn spend(&self, bytes: u64) -> io::Result<()> {
+        let expanded = self.0.expanded.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
+        let earned = self.0.stored.load(Ordering::Relaxed).saturating_mul(MAX_EXPANSION);
+        if expanded.saturating_sub(FREE_EXPANSION_BYTES) <= earned {
+            return Ok(());
+        }
+        Err(beyond_limit(format!("it expands beyond the limit of {MAX_EXPANSION} times its size")))
+    }
+}
+
+/// The error for an input that is refused, as opposed to a damaged one.
+pub fn beyond_limit(why: String) -> io::Error {
+    io::Error::new(io::ErrorKind::QuotaExceeded, why)
+}
 
 /// A file's content: its first bytes, and a reader of the rest.
 pub struct Content<'a> {
@@ -20,19 +55,25 @@ pub struct Content<'a> {
 }
 
 impl<'a> Content<'a> {
-    /// `stored_bytes` is the size on disk, which bounds what a compressed file may expand to.
-    pub fn open(raw: impl Read + 'a, stored_bytes: u64) -> Self {
-        let stored = Self::peek(raw, GZIP_MAGIC.len() as u64, false);
-        let compressed = stored.head == GZIP_MAGIC;
-        let bytes: Box<dyn Read> = if compressed {
-            // A pipe has no size.
-            let left = match stored_bytes {
-                0 => u64::MAX,
-                bytes => bytes.saturating_mul(MAX_EXPANSION).saturating_add(FREE_EXPANSION_BYTES),
-            };
-            Box::new(Bounded { inner: MultiGzDecoder::new(stored.into_reader()), left })
-        } else {
-            Box::new(stored.into_reader())
+    pub fn open(raw: impl Read + 'a, allowance: &Allowance) -> Self {
+        let stored = Self::peek(raw, MAGIC_BYTES, false);
+        let expanding = |inner: Box<dyn Read + 'a>| -> (Box<dyn Read + 'a>, bool) {
+            (Box::new(Bounded { inner, allowance: allowance.clone() }), true)
+        };
+        let (bytes, compressed) = match stored.head[..] {
+            [0x1f, 0x8b, ..] => expanding(Box::new(MultiGzDecoder::new(stored.into_reader()))),
+            [0xfd, b'7', b'z', b'X', b'Z', 0] => {
+                let stored = BufReader::new(stored.into_reader());
+                expanding(Box::new(XzReader::new_mem_limit(stored, true, MAX_WINDOW_BYTES >> 10)))
+            }
+            // pzstd begins with a frame that decoders skip.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50, 0x2a, 0x4d, 0x18, ..] => {
+                match zstd::Decoder::new(stored.into_reader()) {
+                    Ok(decoder) => expanding(Box::new(decoder)),
+                    Err(error) => expanding(Box::new(Failed(Some(error)))),
+                }
+            }
+            _ => (Box::new(stored.into_reader()) as Box<dyn Read>, false),
         };
         Self::peek(DecodeReaderBytes::new(bytes), HEAD_BYTES, compressed)
     }
@@ -70,17 +111,12 @@ impl Read for Failed {
 
 struct Bounded<R> {
     inner: R,
-    left: u64,
+    allowance: Allowance,
 }
 
 impl<R: Read> Read for Bounded<R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let len = self.inner.read(into)?;
-        self.left = self.left.checked_sub(len as u64).ok_or_else(|| {
-            io::Error::other(format!(
-                "it expands beyond the limit of {MAX_EXPANSION} times its size"
-            ))
-        })?;
-        Ok(len)
+        self.allowance.spend(len as u64).map(|()| len)
     }
 }

@@ -9,9 +9,10 @@ use collscope_model::Job;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
-use super::files::{File, Pattern};
+use super::archive::{self, Unpacker};
+use super::files::{File, Pattern, Stored};
 use super::importer::{Importer, Input, Reading};
-use super::open::Content;
+use super::open::{Allowance, Content};
 
 /// The most files that get a warning each.
 const MOST_NAMED: usize = 50;
@@ -71,7 +72,7 @@ impl<I: Importer> Format for Collecting<I> {
         if held.is_empty() {
             return Vec::new();
         }
-        held.sort_by_key(|(index, _)| *index);
+        held.sort_by_key(|(index, _)| (&files[*index].path, *index));
         self.importer.assemble(held.into_iter().map(|(i, held)| (files[i].clone(), held)).collect())
     }
 }
@@ -82,18 +83,33 @@ struct Outcome {
     /// The format that holds something of it.
     format: Option<usize>,
     faults: Vec<String>,
+    /// The files that were in it, if it is an archive.
+    unpacked: Option<Vec<File>>,
 }
 
-/// The jobs in the files, in the order of the formats. `advance` is told of the bytes that are done.
+/// The jobs in the files, in the order of the formats. What archives hold is added to `files`.
+/// `advance` is told of the bytes that are done.
 pub fn jobs(
-    files: &[File],
+    files: &mut Vec<File>,
+    unpacker: &Unpacker,
     formats: &[Box<dyn Format + '_>],
     advance: &(dyn Fn(u64) + Sync),
     warnings: &mut Vec<String>,
 ) -> Vec<Job> {
-    let read = |buffer: &mut Vec<u8>, (index, file)| one(index, file, formats, buffer, advance);
-    let mut outcomes: Vec<Outcome> =
-        files.par_iter().enumerate().map_init(Vec::new, read).collect();
+    let mut outcomes: Vec<Outcome> = Vec::new();
+    while outcomes.len() < files.len() {
+        let done = outcomes.len();
+        // The progress is that of the files that were given.
+        let advance: &(dyn Fn(u64) + Sync) = if done == 0 { advance } else { &|_| {} };
+        let unread = files.par_iter().enumerate().skip(done);
+        outcomes.par_extend(unread.map_init(Vec::new, |buffer, (index, file)| {
+            one(index, file, formats, unpacker, buffer, advance)
+        }));
+        for unpacked in outcomes[done..].iter_mut().filter_map(|o| o.unpacked.as_mut()) {
+            files.append(unpacked);
+        }
+    }
+    let files = &files[..];
     offer_unreadable(files, formats, &mut outcomes);
 
     let faulty = || files.iter().zip(&outcomes).filter(|(_, outcome)| !outcome.faults.is_empty());
@@ -110,14 +126,32 @@ fn one(
     index: usize,
     file: &File,
     formats: &[Box<dyn Format + '_>],
+    unpacker: &Unpacker,
     buffer: &mut Vec<u8>,
     advance: &(dyn Fn(u64) + Sync),
 ) -> Outcome {
     let mut left = file.bytes;
-    let (format, reading) = match fs::File::open(&file.path) {
+    let mut unpacked = None;
+    let allowance = match &file.stored {
+        Stored::Unpacked { allowance, .. } => allowance.clone(),
+        _ => Allowance::default(),
+    };
+    let outermost = (!matches!(file.stored, Stored::Unpacked { .. })).then_some(&allowance);
+    outermost.inspect(|allowance| allowance.store(file.bytes));
+    let (format, reading) = match file.open() {
         Ok(inner) => {
-            let content = Content::open(Counted { inner, left: &mut left, advance }, file.bytes);
-            match formats.iter().position(|format| format.detect(&content.head)) {
+            let counted = Counted { inner, read: 0, outermost, left: &mut left, advance };
+            let content = Content::open(counted, &allowance);
+            let format = formats.iter().position(|format| format.detect(&content.head));
+            // A file that is read late is opened again by name, so it must be a plain one.
+            let is_late = format.is_some_and(|at| formats[at].reads_late());
+            let packing = archive::packing(file, &content, is_late);
+            match format {
+                _ if let Some(packing) = packing => {
+                    let (files, fault) = unpacker.unpack(packing, file, content, &allowance);
+                    unpacked = Some(files);
+                    (None, Reading { held: None, faults: Vec::from_iter(fault) })
+                }
                 Some(at) => (Some(at), formats[at].read(index, Input { file, content, buffer })),
                 None => (None, Reading::unrelated()),
             }
@@ -130,7 +164,7 @@ fn one(
         left = left.saturating_sub(late_bytes(file));
     }
     advance(left);
-    Outcome { format, faults: reading.faults }
+    Outcome { format, faults: reading.faults, unpacked }
 }
 
 /// The share of a file's progress that is left to an importer which reads it late.
@@ -148,7 +182,7 @@ fn offer_unreadable(files: &[File], formats: &[Box<dyn Format + '_>], outcomes: 
     let names: FxHashSet<_> = read().map(|(format, file)| (format, name(file))).collect();
     let present: FxHashSet<usize> = read().map(|(format, _)| format).collect();
     for (index, (file, outcome)) in files.iter().zip(outcomes).enumerate() {
-        if outcome.format.is_some() {
+        if outcome.format.is_some() || outcome.unpacked.is_some() {
             continue;
         }
         let claimed = (0..formats.len())
@@ -164,6 +198,9 @@ fn offer_unreadable(files: &[File], formats: &[Box<dyn Format + '_>], outcomes: 
 /// Reports what is read, up to the size that the file had when it was found.
 struct Counted<'a> {
     inner: fs::File,
+    read: u64,
+    /// The allowance that this file's size earns.
+    outermost: Option<&'a Allowance>,
     left: &'a mut u64,
     advance: &'a (dyn Fn(u64) + Sync),
 }
@@ -171,6 +208,8 @@ struct Counted<'a> {
 impl Read for Counted<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let len = self.inner.read(into)?;
+        self.read += len as u64;
+        self.outermost.inspect(|allowance| allowance.store(self.read));
         let counted = (len as u64).min(*self.left);
         *self.left -= counted;
         (self.advance)(counted);

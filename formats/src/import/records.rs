@@ -120,12 +120,10 @@ impl Importer for &Records<'_> {
         reader::is_record(head)
     }
 
-    fn read(&self, Input { file, content, .. }: Input<'_>) -> Reading<()> {
+    fn read(&self, Input { file, .. }: Input<'_>) -> Reading<()> {
         // A snapshot is written under this name, and renamed once it is whole.
         if !file.named && file.path.extension().is_some_and(|end| end == "tmp") {
             Reading::unrelated()
-        } else if content.compressed {
-            Reading::unusable("collscope maps its own files, so decompress it first")
         } else {
             Reading::of((), None)
         }
@@ -137,7 +135,7 @@ impl Importer for &Records<'_> {
     }
 
     fn assemble(&self, files: Vec<(File, ())>) -> Vec<Job> {
-        let paths: Vec<_> = files.iter().map(|(file, ())| file.path.clone()).collect();
+        let paths: Vec<_> = files.iter().map(|(file, ())| file.location().to_owned()).collect();
         let mut warnings = Vec::new();
         let runs = reader::find_runs(&paths, &self.options, &mut |warning| warnings.push(warning));
         let headers = LoadOptions { headers_only: true, ..LoadOptions::default() };

@@ -1,6 +1,8 @@
 //! Tests of the importers, through `import::load`.
 
+mod archives;
 mod cases;
+mod causes;
 mod damage;
 mod jsonl;
 mod kineto;

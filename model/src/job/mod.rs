@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 pub use event::{Event, EventKind};
 pub use mark::Mark;
-pub use observation::{Observation, ObservationKind};
+pub use observation::{Observation, ObservationKind, Outcome, SIGNALS};
 pub use op::{
     Call, CodeAddress, Frame, MessageTag, Numbering, OpRecord, OpState, PeerCounts, Time, Wait,
 };
@@ -203,6 +203,11 @@ impl JobBuilder {
     /// Adds a fact about a process.
     pub fn observe(&mut self, observation: Observation) {
         self.job.observations.push(observation);
+    }
+
+    /// The observations added so far.
+    pub fn observations_mut(&mut self) -> &mut Vec<Observation> {
+        &mut self.job.observations
     }
 
     /// Notes a file that is too damaged to tell its rank.

@@ -15,6 +15,8 @@ pub enum ObservationKind {
     Exit(i32),
     /// It was ended by this signal.
     Signal(i32),
+    /// It ended badly, and the source does not say how.
+    Died,
     /// Its launcher told it to stop, so it was alive until then.
     Stopped,
 
@@ -30,6 +32,8 @@ pub enum ObservationKind {
     SharedMemory,
     /// A network link or adapter reported an error to it.
     LinkError,
+    /// Its communication library returned an error that does not say whose fault it is.
+    LibraryError,
     /// Its call was found to differ from another rank's.
     Mismatch,
     /// It could not find its peers at the start.
@@ -51,6 +55,51 @@ pub enum ObservationKind {
     Unreachable,
 }
 
+impl ObservationKind {
+    /// Whether it is an error that a process may have brought on itself.
+    pub fn is_error(self) -> bool {
+        use ObservationKind::*;
+        matches!(self, Exception | GpuOutOfMemory | HostOutOfMemory | GpuError | SharedMemory)
+    }
+
+    /// Whether it says that a process ended badly.
+    pub fn is_ending(self) -> bool {
+        matches!(self, Self::Exit(_) | Self::Signal(_) | Self::Died) && self != Self::Exit(0)
+    }
+
+    /// Whether it says that a process was kept waiting, or left behind, by another.
+    pub fn is_waiting(self) -> bool {
+        matches!(self, Self::Timeout | Self::PeerLost | Self::Blocked)
+    }
+}
+
+/// What an error did to its process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Outcome {
+    /// Nothing caught it.
+    Fatal,
+    /// The text does not show whether anything caught it.
+    Unknown,
+    /// It was only a warning, or the job made progress after it.
+    Survived,
+}
+
+/// The signals that end jobs: the number on Linux, the name, and what `strsignal` says.
+pub const SIGNALS: [(i32, &str, &str); 12] = [
+    (1, "SIGHUP", "Hangup"),
+    (2, "SIGINT", "Interrupt"),
+    (4, "SIGILL", "Illegal instruction"),
+    (6, "SIGABRT", "Aborted"),
+    (7, "SIGBUS", "Bus error"),
+    (8, "SIGFPE", "Floating point exception"),
+    (9, "SIGKILL", "Killed"),
+    (10, "SIGUSR1", "User defined signal 1"),
+    (11, "SIGSEGV", "Segmentation fault"),
+    (12, "SIGUSR2", "User defined signal 2"),
+    (13, "SIGPIPE", "Broken pipe"),
+    (15, "SIGTERM", "Terminated"),
+];
+
 /// One fact about one process, or about the job, with the text that shows it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Observation {
@@ -64,8 +113,10 @@ pub struct Observation {
     pub pid: Option<u32>,
     /// When it happened. A log's times have no zone, so they compare only with other logs'.
     pub time: Option<Time>,
-    /// The program may have caught the error and gone on. An uncaught one leaves this false.
-    pub maybe_handled: bool,
+    /// Whether the process survived it.
+    pub outcome: Outcome,
+    /// How many other processes printed the same, where the log shows only their number.
+    pub hidden_repeats: u32,
     /// The line that shows it. It is the user's text: escape it for its medium.
     pub text: Arc<str>,
     /// The file that holds the text.
@@ -89,7 +140,8 @@ impl Observation {
             host: None,
             pid: None,
             time: None,
-            maybe_handled: false,
+            outcome: Outcome::Fatal,
+            hidden_repeats: 0,
             text: text.into(),
             file: None,
             line: None,

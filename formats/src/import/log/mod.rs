@@ -8,17 +8,20 @@ mod tail;
 mod watchdog;
 
 use std::io::Read;
-use std::ops::ControlFlow;
+use std::sync::LazyLock;
 
 use collscope_model::Job;
 use collscope_model::job::Source;
-use memchr::memmem::{self, Finder};
+use memchr::memmem;
 
 use super::calls::{self, Process};
+use super::console::{self, Consoles};
 use super::files::File;
 use super::importer::{Importer, Input, Reading};
-use super::limits::{MAX_CALLS, MAX_LINE_BYTES};
-use super::{lines, open};
+use super::limits::{MAX_CALLS, MAX_LINE_BYTES, MAX_MENTIONS};
+use super::lines::{self, Next};
+use super::needles::Needles;
+use super::open;
 use tail::Tail;
 
 /// The most lines that one message may have been wrapped into.
@@ -26,12 +29,23 @@ const MOST_PIECES: usize = 8;
 /// A line is taken to be wrapped only if it is this long or shorter.
 const WIDEST_WRAP: usize = 1024;
 
-pub struct Logs;
+/// What every line of NCCL's or of PyTorch's watchdog holds.
+const MARKERS: [&str; 2] = ["NCCL", "opCount"];
 
-impl Importer for Logs {
+/// The markers, then the phrases of the lines that tell of failures.
+static NEEDLES: LazyLock<Needles> =
+    LazyLock::new(|| Needles::new(MARKERS.into_iter().chain(console::phrases())));
+
+pub struct Logs<'a> {
+    /// Where the lines that tell of failures go. They join the job once its ranks are known.
+    pub consoles: &'a Consoles,
+}
+
+impl Importer for Logs<'_> {
     type Held = Log;
 
     const LOOKS_FOR: &'static [&'static str] = &[
+        "a job's console output, with its standard error (or run it under `collscope run`)",
         "logs with PyTorch's \"Watchdog caught collective operation timeout\" lines",
         "logs with NCCL's calls (set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL)",
     ];
@@ -42,8 +56,10 @@ impl Importer for Logs {
     }
 
     fn read(&self, input: Input<'_>) -> Reading<Log> {
-        let (log, faults) = read(input.content.into_reader(), input.file);
+        let (mut log, faults) = read(input.content.into_reader(), input.file);
+        let has_mentions = self.consoles.add(input.file, std::mem::take(&mut log.mentions));
         let unrelated = log.processes.is_empty() && log.reports.is_empty() && faults.is_empty();
+        let unrelated = unrelated && !has_mentions;
         if unrelated { Reading::unrelated() } else { Reading::of(log, faults) }
     }
 
@@ -62,6 +78,7 @@ impl Importer for Logs {
 pub struct Log {
     processes: Vec<Process>,
     reports: Vec<watchdog::Report>,
+    mentions: Vec<console::Mention>,
 }
 
 /// The lines that could not be parsed.
@@ -91,8 +108,6 @@ struct Held {
 struct Reader<'a> {
     nccl: nccl::Reader<'a>,
     watchdog: watchdog::Reader,
-    markers: [Finder<'static>; 2],
-    number: u64,
     held: Option<Held>,
     /// The width at which lines were seen to wrap.
     width: Option<usize>,
@@ -106,8 +121,6 @@ fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
     let mut reader = Reader {
         nccl: nccl::Reader::new(file),
         watchdog: watchdog::Reader::default(),
-        markers: [Finder::new("NCCL"), Finder::new("opCount")],
-        number: 0,
         held: None,
         width: None,
         unparsed: Unparsed::default(),
@@ -115,10 +128,21 @@ fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
         tail: Tail::default(),
     };
     let mut full = false;
-    let end = lines::read(text, |line| {
-        reader.line(line);
+    let mut console = console::is_console(file).then(console::Reader::default);
+    let end = lines::scan(text, &NEEDLES, |number, line, needles| {
+        reader.line(number, line, needles.iter().any(|found| found.1 < MARKERS.len()));
+        if let Some(console) = &mut console
+            && (console.wants(number) || needles.iter().any(|found| found.1 >= MARKERS.len()))
+        {
+            console.line(number, &lines::plain(line));
+        }
         full = reader.nccl.calls() + reader.watchdog.reports.len() >= MAX_CALLS;
-        if full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        let goes_on = reader.held.is_some() || reader.watchdog.wants_frames();
+        match goes_on || console.as_ref().is_some_and(|console| console.wants(number)) {
+            _ if full => Next::Stop,
+            true => Next::Line,
+            false => Next::Needle,
+        }
     });
     let unfinished = reader.held.as_ref().is_some_and(|held| nccl::is_unfinished(&held.text));
     let cut = end.unterminated
@@ -147,23 +171,28 @@ fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
     if reader.deduplicated {
         faults.push("Ray hid repeated lines, so ranks are missing: set RAY_DEDUP_LOGS=0".into());
     }
+    if console.as_ref().is_some_and(|console| console.is_full) {
+        faults.push(format!(
+            "only {MAX_MENTIONS} of its lines about failures were read, which is the limit"
+        ));
+    }
+    let mentions = console.map(|console| console.finish(end.lines)).unwrap_or_default();
     let reports = reader.watchdog.reports;
     // A long line, or a torn end, is of no interest in a file that is no log.
     if processes.is_empty()
         && reports.is_empty()
+        && mentions.is_empty()
         && reader.unparsed.count == 0
         && end.error.is_none()
     {
         faults.clear();
     }
-    (Log { processes, reports }, faults)
+    (Log { processes, reports, mentions }, faults)
 }
 
 impl Reader<'_> {
-    fn line(&mut self, bytes: &[u8]) {
-        self.number += 1;
+    fn line(&mut self, number: u64, bytes: &[u8], marked: bool) {
         self.tail.push(bytes);
-        let marked = self.markers.iter().any(|marker| marker.find(bytes).is_some());
         if !marked && self.held.is_none() && !self.watchdog.wants_frames() {
             return;
         }
@@ -193,10 +222,10 @@ impl Reader<'_> {
         }
         let may_go_on = self.width == Some(line.len()) || !is_whole(&line);
         if marked && may_go_on && line.len() <= WIDEST_WRAP {
-            let (first_len, number) = (line.len(), self.number);
+            let first_len = line.len();
             self.held = Some(Held { text: line.into_owned(), number, first_len, pieces: 1 });
         } else {
-            self.message(&line, self.number);
+            self.message(&line, number);
         }
     }
 

@@ -154,7 +154,8 @@ impl Reader {
                 || fields.contains("timed out")
                 || fields.contains("exception");
             let Some((number, work)) = work(before, fields).filter(|_| failed) else {
-                return !failed;
+                // Before PyTorch 1.11 ops had no number. `console` reads those lines.
+                return !failed || fields.starts_with("OpType=");
             };
             (report.failed, report.work) = (Some(number), Some(Box::new(work)));
         } else {
