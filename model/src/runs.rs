@@ -145,12 +145,15 @@ fn first_clash(parts: &[Clues<'_>], order: &[usize]) -> Option<(usize, usize)> {
 /// Takes out the files that an earlier run left where the newest did not overwrite them.
 fn cut_off_leftovers(parts: &[Clues<'_>], all: Vec<usize>) -> Vec<Vec<usize>> {
     let times = |index: usize| Times { span: parts[index].span, written: parts[index].written };
-    let Some(newest) = all.iter().map(|&index| times(index)).max_by_key(|times| times.written)
+    let Some(newest) =
+        all.iter().map(|&index| times(index)).max_by_key(|t| (t.span.is_some(), t.written))
     else {
         return Vec::new();
     };
-    let is_leftover =
-        |&index: &usize| parts[index].written.is_some() && times(index).precedes(newest);
+    let is_leftover = |&index: &usize| {
+        let Times { span, written } = times(index);
+        written.is_some() && Times { span: span.or(written.zip(written)), written }.precedes(newest)
+    };
     let (leftovers, kept): (Vec<usize>, Vec<usize>) = all.into_iter().partition(is_leftover);
     [kept, leftovers].into_iter().filter(|group| !group.is_empty()).collect()
 }
@@ -268,7 +271,9 @@ impl<'a> Group<'a> {
             return concurrent == Some(true) && !self.ids.is_disjoint(&other.ids) && fits();
         }
         let unlinkable = self.ids.is_empty() || other.ids.is_empty();
-        let unordered = concurrent.is_none() && !self.shares_logs && !other.shares_logs;
+        let unordered = concurrent.is_none()
+            && !(self.shares_logs || other.shares_logs)
+            && self.times.distance(other.times) <= GAP_NS;
         let nothing_against = || {
             (unlinkable || unordered)
                 && self.resources.is_disjoint(&other.resources)

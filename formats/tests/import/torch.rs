@@ -279,3 +279,13 @@ fn no_flipped_bit_in_a_bystanders_dump_frames_it() {
     };
     assert_eq!((0..8 * whole.len()).step_by(step).filter(frames).collect::<Vec<_>>(), [0; 0]);
 }
+
+#[test]
+fn a_finished_transfers_number_does_not_finish_a_collective() {
+    let mut dump = dump(&[entry(30, "all_reduce", (4, 20), "scheduled")]);
+    dump["pg_status"] =
+        json!({"0": {"last_enqueued_collective": 4, "last_completed_collective": 20}});
+    let job = load_one(dump.to_string());
+    assert_eq!(ops(&job, 0), ["0 allreduce#3 8 f32 pending"]);
+    assert!(job.ranks()[0].members[0].all_unfinished_listed);
+}

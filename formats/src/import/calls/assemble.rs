@@ -22,6 +22,7 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
     let mut unused =
         plan.seats.iter().filter_map(|seat| Some(seat.rank? + 1)).max().max(plan.world_size);
     let mut ranks: Vec<Rank> = Vec::new();
+    let logs_inits = locals.iter().any(|local| local.process.inits().next().is_some());
     for seat in &plan.seats {
         let process = &locals[seat.process].process;
         let number =
@@ -32,10 +33,17 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
         if process.ending == Ending::Exited {
             rank.liveness = Liveness::Exited;
         }
-        rank.damage = (process.ending == Ending::Cut).then_some(Damage::Cut);
-        // A communicator whose creation is not in the log shows that the log's start is lost.
-        let has_start = process.inits().next().is_some();
-        rank.all_comms_listed = has_start && rank.damage.is_none();
+        // Where NCCL logs creations, a communicator without one shows that the log's start is lost.
+        let mut handles = locals[seat.process].handles.iter();
+        let has_start =
+            handles.all(|handle| handle.origin != Origin::Unknown || handle.same_as.is_some());
+        let is_cut =
+            process.ending == Ending::Cut || source == Source::NcclLog && logs_inits && !has_start;
+        rank.damage = is_cut.then_some(Damage::Cut);
+        rank.all_comms_listed = has_start && !is_cut;
+        if is_cut && !rank.identified {
+            job.add_unattributed_file();
+        }
         ranks.push(rank);
     }
     let mut records = locals.iter().flat_map(|local| &local.process.records);

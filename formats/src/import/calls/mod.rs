@@ -188,7 +188,7 @@ impl Calls {
 /// A job for each run among the processes, newest first.
 pub fn jobs(processes: Vec<Process>, source: Source) -> Vec<Job> {
     let is_unreadable =
-        |process: &&Process| process.ending == Ending::Cut && process.inits().next().is_none();
+        |process: &&Process| process.ending == Ending::Cut && process.records.is_empty();
     let unreadable = processes.iter().filter(is_unreadable).count();
     let job = |processes: Vec<Process>| {
         let mut job = JobBuilder::default();

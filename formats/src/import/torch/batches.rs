@@ -35,12 +35,25 @@ pub struct Tally {
     pub ends: Option<[Numbers; 2]>,
 }
 
-/// The two numbers of an entry, either of which `pg_status` may hold.
+/// The numbers of an entry, any of which `pg_status` may hold.
 #[derive(Clone, Copy)]
 pub struct Numbers {
     /// Its `collective_seq_id`, or for a send or receive its `p2p_seq_id`.
     pub seq: u64,
+    /// The other of those two, which it leaves as it was.
+    pub other: u64,
     pub op_id: Option<u64>,
+}
+
+impl Numbers {
+    fn of(op: &OpRecord, ids: Ids) -> Self {
+        // Old releases give a send or receive a collective's number.
+        let (seq, other) = match is_p2p(op) && ids.p2p > 0 {
+            true => (ids.p2p, ids.collective),
+            false => (ids.collective, ids.p2p),
+        };
+        Self { seq, other, op_id: ids.op }
+    }
 }
 
 /// Settles what `retired` means. Returns whether any op's success rests on that flag alone.
@@ -102,8 +115,10 @@ pub fn resolve(
         } else if ops[start].state == OpState::Pending {
             let next_record = ids[end - 1].record.map(|id| id + 1);
             let last_is_gone = ids.get(end).is_none_or(|next| next.record != next_record);
-            let number = if ops[start].call.kind.is_p2p() { first.p2p } else { first.collective };
-            if last_is_gone && finished_up_to(lane).is_some_and(|done| done >= number.max(1)) {
+            let Numbers { seq, other, .. } = Numbers::of(&ops[start], first);
+            // The status may hold the number of an earlier op of the other kind.
+            let is_past = |done: u64| done >= seq.max(1) && (done > other || calls.len() > 1);
+            if last_is_gone && finished_up_to(lane).is_some_and(is_past) {
                 ops[calls.clone()].iter_mut().for_each(|op| op.state = SUCCESS);
             }
         }
@@ -219,7 +234,7 @@ pub fn number(ops: &mut [OpRecord], ids: &[Ids], lanes: usize) -> Vec<Tally> {
         }
         tally.enqueued = tally.enqueued.max(id.collective.saturating_sub(tally.taken_by_p2p));
         tally.any_completed |= op.state == SUCCESS;
-        let numbers = Numbers { seq: op.op_count.unwrap_or(0), op_id: id.op };
+        let numbers = Numbers::of(op, *id);
         tally.ends = Some([tally.ends.map_or(numbers, |ends| ends[0]), numbers]);
         *last = Some((id.collective, id.record));
     }

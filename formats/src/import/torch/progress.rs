@@ -40,7 +40,7 @@ impl Statuses {
             self.least_enqueued = Some(least.min(status.enqueued));
             self.most_completed = self.most_completed.max(status.completed);
         }
-        for Numbers { seq, op_id } in group.tally.ends.into_iter().flatten() {
+        for Numbers { seq, op_id, .. } in group.tally.ends.into_iter().flatten() {
             if let Some(op_id) = op_id
                 && let Err(at) = self.known_ops.binary_search_by_key(&op_id, |known| known.0)
             {
@@ -70,9 +70,13 @@ impl Statuses {
 
     /// Whether an entry comes right after the last op that a status shows as completed.
     fn is_next(&self, entry: Numbers, status: Status) -> bool {
-        let number = if self.hold_op_ids { entry.op_id } else { Some(entry.seq) };
-        let first = i64::from(!self.hold_op_ids);
-        number.is_some_and(|number| number <= status.completed.saturating_add(1).max(first) as u64)
+        let Numbers { seq, other, op_id } = entry;
+        if self.hold_op_ids {
+            return op_id.is_some_and(|id| id <= status.completed.saturating_add(1).max(0) as u64);
+        }
+        // The op before it was of its own kind, or the latest of the other.
+        let done = status.completed.max(0) as u64;
+        done + 1 == seq || done > other && done >= seq || done == other && other > 0
     }
 }
 

@@ -28,7 +28,7 @@ pub fn check_dump(ops: &[OpRecord], ids: &[Ids], groups: &[Group]) -> Result<(),
         }
         // In gloo every op has one entry, and takes one op id.
         let op_ids = now.op.zip(before.op).map(|(now, before)| now.saturating_sub(before));
-        let taken = position(now).saturating_sub(position(before));
+        let taken = (now.collective - before.collective).max(now.p2p.saturating_sub(before.p2p));
         if group.library.as_deref() == Some("gloo")
             && op_ids.is_some_and(|ids| taken > ids || taken == 0)
         {
@@ -60,7 +60,7 @@ pub fn check_against_peers(dumps: &mut [Dump], job: &mut JobBuilder) {
         let is_corrupt_form_of = |usual: &&str| {
             differ_in_one_bit(name, usual) || usual.contains(':') && !name.contains(':')
         };
-        users[name] == 1 && common.iter().any(is_corrupt_form_of)
+        users[name] == 1 && (!name.is_ascii() || common.iter().any(is_corrupt_form_of))
     };
     for dump in dumps {
         let (name, ranks) = world(dump).unzip();
