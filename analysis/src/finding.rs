@@ -7,6 +7,7 @@ use collscope_model::text::printable;
 use serde::{Serialize, Serializer};
 
 use crate::cause::Cause;
+use crate::slowdown::Saving;
 use crate::{sorted, words};
 
 /// How many findings the text shows. The JSON has them all.
@@ -83,6 +84,10 @@ pub enum FindingKind {
     Verdict(Verdict),
     /// Time is lost to late ranks, but not always to the same ones.
     RotatingLateness,
+    /// Transfers take longer than is usual for their kind.
+    SlowTransfers,
+    /// Steps have become slower, and no rank accounts for it.
+    SlowerSteps,
     /// Ranks seem late by their clocks, which may be all that is off.
     ApparentLateness,
     /// Ops finished after their timeout.
@@ -109,6 +114,8 @@ impl FindingKind {
         match self {
             Self::Verdict(verdict) => verdict.name(),
             Self::RotatingLateness => "rotating_lateness",
+            Self::SlowTransfers => "slow_transfers",
+            Self::SlowerSteps => "slower_steps",
             Self::ApparentLateness => "apparent_lateness",
             Self::FinishedLate => "finished_late",
             Self::NoRecord => "no_record",
@@ -286,6 +293,12 @@ pub struct Diagnosis {
     pub assumptions: Vec<Assumption>,
     /// Why the job failed, if a log or a record tells of a failure.
     pub cause: Option<Cause>,
+    /// The step time over what it would be with even ranks: 1 or more.
+    pub slowdown: Option<f64>,
+    /// The step at which a slowdown began.
+    pub onset_step: Option<u64>,
+    /// What fixing each straggler would save.
+    pub savings: Vec<Saving>,
     /// Never empty. The first states the verdict.
     pub findings: Vec<Finding>,
     /// The ops that ranks are stuck in, sorted.
@@ -321,6 +334,9 @@ impl Diagnosis {
             culprit_hosts: hosts.into_iter().map(str::to_owned).collect(),
             assumptions,
             cause: None,
+            slowdown: None,
+            onset_step: None,
+            savings: Vec::new(),
             findings: causes,
             stuck: Vec::new(),
         }

@@ -6,6 +6,7 @@
 
 pub mod cause;
 mod clocks;
+pub mod compare;
 pub mod diagnosis;
 mod finding;
 pub mod matching;

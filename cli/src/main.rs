@@ -2,6 +2,7 @@
 
 mod analyze;
 mod bench;
+mod compare;
 mod config;
 mod control;
 mod demo;
@@ -46,6 +47,7 @@ enum Command {
     Config(config::Args),
     Report(report::Args),
     Analyze(analyze::Args),
+    Compare(compare::Args),
     Dump(control::DumpArgs),
     Set(control::SetArgs),
     Replay(replay::Args),
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
         Command::Config(args) => config::run(args),
         Command::Report(args) => report::run(args),
         Command::Analyze(args) => analyze::run(args),
+        Command::Compare(args) => compare::run(args),
         Command::Dump(args) => control::dump(args),
         Command::Set(args) => control::set(args),
         Command::Replay(args) => replay::run(args),

@@ -18,6 +18,8 @@ pub struct Report<'a> {
     dropped: u64,
     total_us: Option<f64>,
     partial: bool,
+    #[serde(flatten)]
+    summary: super::summary::Json,
     rows: Vec<Row<'a>>,
     call_sites: Vec<super::sites::Json<'a>>,
     notes: &'a [String],
@@ -66,6 +68,7 @@ pub fn report<'a>(view: &'a View<'a>) -> Report<'a> {
         dropped: profile.totals.dropped,
         total_us: view.is_timed().then(|| micros(profile.estimated_ns)),
         partial: profile.partial,
+        summary: view.timing().into(),
         rows: profile.rows.iter().map(|one| row(view, one)).collect(),
         call_sites: view.sites.iter().map(Into::into).collect(),
         notes: &view.notes,

@@ -5,10 +5,12 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "the command is the only user")]
 
+pub mod compare;
 pub mod html;
 pub mod json;
 mod notes;
 pub mod sites;
+pub mod summary;
 pub mod table;
 #[cfg(test)]
 mod tests;

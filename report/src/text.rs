@@ -16,7 +16,9 @@ pub fn render(view: &View<'_>) -> String {
     if let Some(time) = view.time_per_rank() {
         summary += &format!("; {time} in ops per rank");
     }
-    let mut lines = vec![wrap(&summary, WIDTH)];
+    let mut lines: Vec<String> =
+        super::summary::lines(view).iter().map(|line| wrap(line, WIDTH)).collect();
+    lines.push(wrap(&summary, WIDTH));
 
     let sites = sites::rows(view, MOST_SITES);
     if !sites.is_empty() {

@@ -1,5 +1,10 @@
 //! A job with its profile, ready to be shown.
 
+use std::sync::OnceLock;
+
+use collscope_analysis::diagnosis::Finding;
+use collscope_analysis::matching::Matching;
+use collscope_analysis::slowdown::Timing;
 use collscope_analysis::stats::{self, CommGroup, Profile, ProfileRow, SiteCost};
 use collscope_model::{Job, Phase, text};
 
@@ -13,6 +18,8 @@ pub struct View<'a> {
     /// The costliest first.
     pub sites: Vec<SiteCost>,
     pub notes: Vec<String>,
+    /// The live view has no use for it.
+    timing: OnceLock<(Timing, Vec<Finding>)>,
 }
 
 impl<'a> View<'a> {
@@ -20,7 +27,26 @@ impl<'a> View<'a> {
         let profile = stats::profile(job);
         let groups = stats::fold(job, &profile);
         let notes = super::notes::notes(&profile, &groups);
-        Self { job, profile, groups, sites: stats::call_sites(job), notes }
+        Self { job, profile, groups, sites: stats::call_sites(job), notes, timing: OnceLock::new() }
+    }
+
+    fn examined(&self) -> &(Timing, Vec<Finding>) {
+        self.timing.get_or_init(|| {
+            let matching = Matching::new(self.job);
+            let timing = Timing::of(&matching);
+            let findings = timing.findings(&matching);
+            (timing, findings)
+        })
+    }
+
+    /// The job's steps, and where their time goes.
+    pub fn timing(&self) -> &Timing {
+        &self.examined().0
+    }
+
+    /// What slows the job, in words.
+    pub fn findings(&self) -> &[Finding] {
+        &self.examined().1
     }
 
     /// Every row with the index of its group: the costliest first, then the most frequent.

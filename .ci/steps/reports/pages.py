@@ -12,7 +12,7 @@ from playwright.sync_api import Page
 
 MOST_BYTES = 5_000_000
 WIDTHS = {"narrow": 400, "wide": 1200}
-SECTIONS = ["verdict", "time", "sizes", "phases", "lateness", "timeline", "rows"]
+SECTIONS = ["verdict", "steps", "ranks", "work", "sites", "time", "sizes", "phases", "timeline", "rows"]
 HANGS = {"missing_rank", "dead_rank", "deadlock"}
 
 

@@ -14,11 +14,9 @@
 
 mod bounds;
 mod graph;
-mod lateness;
 mod observed;
 mod outlook;
 mod roots;
-mod straggler;
 mod table;
 mod timeline;
 mod wording;
@@ -26,9 +24,9 @@ mod wording;
 use collscope_model::Job;
 
 pub use crate::finding::{Assumption, Diagnosis, Finding, FindingKind, StuckOp, Verdict};
-pub use lateness::Lateness;
 
 use crate::matching::Matching;
+use crate::slowdown::Timing;
 use crate::sorted;
 use bounds::Bounds;
 use graph::{Evidence, Graph};
@@ -62,12 +60,6 @@ pub fn check_calls(job: &Job) -> Diagnosis {
     with_graph(&Matching::new(job), View::Rehearsed, |graph| {
         report(graph, graph, &table::conclude(graph, roots::find(graph)))
     })
-}
-
-/// How late each rank was on each communicator, sorted by communicator and rank. Ranks and
-/// communicators without timed collectives that synchronise are left out.
-pub fn lateness(job: &Job) -> Vec<Lateness> {
-    lateness::measure(&Matching::new(job)).rows
 }
 
 fn with_graph<'a, T>(
@@ -108,11 +100,13 @@ fn report<'a>(
 
     let hung = causes.first().is_some_and(Finding::is_fault);
     let all_went_well = recorded && !hung && graph.evidence.timeline.trouble.is_none();
-    match all_went_well.then(|| straggler::find(matching)).flatten() {
-        Some(late) if late.is_fault() => {
-            drop(notes.splice(..0, std::mem::replace(&mut causes, vec![late])))
+    let timing = all_went_well.then(|| Timing::of(matching));
+    for finding in timing.iter().flat_map(|timing| timing.findings(matching)) {
+        if finding.is_fault() {
+            notes.splice(..0, std::mem::replace(&mut causes, vec![finding]));
+        } else {
+            notes.push(finding);
         }
-        remark => notes.extend(remark),
     }
     if causes.is_empty() {
         causes.push(wording::outlook(graph, outlook::of(graph)));
@@ -126,7 +120,17 @@ fn report<'a>(
         notes.extend(wording::remarks(graph, &causes));
     }
     let cause = recorded.then(|| observed::join(matching.job, &mut causes, &mut notes)).flatten();
-    Diagnosis { stuck, cause, ..Diagnosis::new(matching.job, causes, notes) }
+    let timing = timing.unwrap_or_default();
+    let (slowdown, savings) = (timing.slowdown, timing.savings(matching));
+    let onset_step = timing.onset.map(|onset| onset.step);
+    Diagnosis {
+        stuck,
+        cause,
+        slowdown,
+        onset_step,
+        savings,
+        ..Diagnosis::new(matching.job, causes, notes)
+    }
 }
 
 fn stuck_ops(graph: &Graph) -> Vec<StuckOp> {

@@ -13,7 +13,7 @@ const ENOUGH_EXACT: usize = 8;
 
 /// How the ops of a job were timed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Coverage {
+pub(super) enum Coverage {
     /// The source has no ends, or hardly any.
     Untimed,
     /// One op in this many has exact times.

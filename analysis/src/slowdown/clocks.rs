@@ -1,20 +1,21 @@
 //! One time line for ranks whose clocks disagree and drift.
 //!
-//! A collective that synchronises ends at nearly the same moment on all its ranks, and so do a send
-//! and a receive of which one waited for the other. The differences between such ends give a line
-//! for each pair of ranks, and the steadiest pairs tie all ranks together.
+//! A collective that synchronises ends at nearly the same moment on all its ranks. The differences
+//! between such ends give a line for each pair of ranks, and the steadiest pairs tie them together.
+//! Ranks that only exchange messages are set as early as those allow, starting from the rank that
+//! waits least: each of the others waits for some message.
+
+use std::collections::VecDeque;
 
 use collscope_model::job::{OpRecord, Time};
 
 use super::numbers::{median, spread};
-use crate::matching::{Matching, Participant, synchronises};
+use crate::matching::{Entry, Matching, Participant, synchronises};
 
 /// How many of a sequence's ops are compared.
 const COMPARED: usize = 64;
 /// With fewer than this, a drift cannot be told from noise.
 const ENOUGH_FOR_DRIFT: usize = 8;
-/// One end of a transfer that lasted this many times as long as the other has waited for it.
-const WAITED: f64 = 4.0;
 
 /// What to add to a time `t` on one clock to get another's: `offset + drift * t`.
 #[derive(Clone, Copy, Default)]
@@ -79,7 +80,67 @@ impl Clocks {
                 groups[joined].push(rank);
             }
         }
+        if groups.iter().filter(|group| !group.is_empty()).count() > 1 {
+            let shifts = clocks.shifts_by_messages(matching, &group_of);
+            for (line, group) in clocks.lines.iter_mut().zip(group_of) {
+                line.offset += shifts[group].unwrap_or(0.0);
+            }
+        }
         clocks
+    }
+
+    /// What to add to the times of each group of ranks that are tied already.
+    fn shifts_by_messages(&self, matching: &Matching, group_of: &[usize]) -> Vec<Option<f64>> {
+        // By group: another, whether it receives, and its shift relative to this one.
+        let mut links = vec![Vec::new(); group_of.len()];
+        let mut waits = vec![None; group_of.len()];
+        let mut quickest = f64::MAX;
+        for sequence in
+            (0..matching.sequences.len()).filter(|&s| matching.sequences[s].is_transfer())
+        {
+            let [one, other] = matching.participants_of(sequence) else { continue };
+            let (sender, receiver) = if one.sends { (one, other) } else { (other, one) };
+            let messages = sampled(receiver, |entry| {
+                let (send, receive) = (sender.at(entry.position)?, receiver.op(entry));
+                let posted =
+                    if send.call.nonblocking { send.begin } else { send.started.or(send.begin) };
+                let [posted, sent] = [posted?, send.end?].map(|time| self.at(sender.rank, time));
+                let received = self.at(receiver.rank, receive.end?);
+                let took = receive.end?.since(receive.started.or(receive.begin)?) as f64;
+                Some([received - posted, received - sent, took])
+            });
+            let least = |part: usize| messages.iter().map(|times| times[part]).reduce(f64::min);
+            let (Some(since_posted), Some(since_sent)) = (least(0), least(1)) else { continue };
+            let (from, to) = (group_of[sender.rank], group_of[receiver.rank]);
+            links[from].push((to, true, -since_posted));
+            links[to].push((from, false, since_sent));
+            let mean = messages.iter().map(|times| times[2]).sum::<f64>() / messages.len() as f64;
+            waits[receiver.rank] = Some(mean.max(waits[receiver.rank].unwrap_or(0.0)));
+            quickest = quickest.min(least(2).unwrap_or(0.0));
+        }
+
+        let mut by_wait: Vec<usize> =
+            (0..waits.len()).filter(|&rank| waits[rank].is_some()).collect();
+        by_wait.sort_by(|&a, &b| waits[a].unwrap_or(0.0).total_cmp(&waits[b].unwrap_or(0.0)));
+        let mut shifts = vec![None; group_of.len()];
+        // By group: the best link to it so far.
+        let mut offered: Vec<Option<(bool, f64)>> = vec![None; group_of.len()];
+        for first in by_wait.into_iter().map(|rank| group_of[rank]) {
+            let mut queue = VecDeque::from([first]);
+            while let Some(group) = queue.pop_front() {
+                if shifts[group].is_some() {
+                    continue;
+                }
+                let shift = *shifts[group].insert(offered[group].map_or(0.0, |offer| offer.1));
+                for &(other, receives, by) in &links[group] {
+                    let offer =
+                        Some((receives, shift + by + if receives { quickest } else { 0.0 }));
+                    offered[other] = if offer > offered[other] { offer } else { offered[other] };
+                    queue.push_back(other);
+                }
+            }
+        }
+        shifts
     }
 
     /// A rank's time in nanoseconds on the common time line.
@@ -97,33 +158,30 @@ impl Clocks {
         let same_host = hosts[0].is_some() && hosts[0] == hosts[1];
         let is_transfer = matching.sequences[one.sequence].is_transfer();
         let ranks = [one.rank, other.rank];
-        let span = |op: &OpRecord| {
-            let end = self.own(op.end.filter(|_| op.state.is_complete())?);
-            Some((end, end - self.own(op.started.or(op.begin)?)))
+        let end = |op: &OpRecord| Some(self.own(op.end.filter(|_| op.state.is_complete())?));
+        let together = |entry: &Entry| {
+            let theirs = Some(other.op(entry)).filter(|op| synchronises(&op.call))?;
+            let their_end = end(theirs).filter(|_| !theirs.call.nonblocking)?;
+            Some((their_end, end(one.at(entry.position)?)? - their_end))
         };
-        let together = |entry| {
-            let (theirs, ours) = (other.op(entry), one.at(entry.position)?);
-            let ((their_end, their_time), (our_end, our_time)) = (span(theirs)?, span(ours)?);
-            let ended_together = match is_transfer {
-                true => our_time.max(their_time) > WAITED * our_time.min(their_time),
-                false => synchronises(&ours.call) && !ours.call.nonblocking,
-            };
-            ended_together.then_some((their_end, our_end - their_end))
-        };
-        let stretches = other.entries.chunks(other.entries.len().div_ceil(COMPARED).max(1));
-        let pairs: Vec<(f64, f64)> =
-            stretches.filter_map(|stretch| stretch.iter().take(16).find_map(together)).collect();
-        if same_host && (is_transfer || pairs.is_empty()) {
+        let pairs = if is_transfer { Vec::new() } else { sampled(other, together) };
+        if same_host && pairs.is_empty() {
             return Some(Tie { ranks, line: Line::default(), doubt: (true, 0.0) });
         }
         let (line, error) = fit(&pairs)?;
         // A GPU's times need not be on its host's clock, so the ops have the last word.
         let agrees = (line.offset + line.drift * pairs[0].0).abs() <= 3.0 * error;
         let line = if same_host && agrees { Line::default() } else { line };
-        let weak = is_transfer || pairs.len() < ENOUGH_FOR_DRIFT;
+        let weak = pairs.len() < ENOUGH_FOR_DRIFT;
         let doubt = if pairs.len() < 3 { f64::MAX } else { error / (pairs.len() as f64).sqrt() };
         Some(Tie { ranks, line, doubt: (weak, doubt) })
     }
+}
+
+/// What some of a participant's entries give, spread over all of them.
+fn sampled<T>(of: &Participant, value: impl Fn(&Entry) -> Option<T>) -> Vec<T> {
+    let stretches = of.entries.chunks(of.entries.len().div_ceil(COMPARED).max(1));
+    stretches.filter_map(|stretch| stretch.iter().take(16).find_map(&value)).collect()
 }
 
 /// The line through (time, difference) pairs, and how far they scatter around it.

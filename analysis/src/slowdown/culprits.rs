@@ -108,7 +108,7 @@ pub(super) fn find(
     }
     culprits.truncate(proven);
     // One that nobody waits for is not at fault, however long it works.
-    culprits.retain(|one| !one.replayed || !one.waiting.is_empty());
+    culprits.retain(|one| !one.replayed || one.waiting.len() + one.waiting_in_turn.len() > 0);
     culprits
 }
 

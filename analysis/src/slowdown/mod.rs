@@ -6,21 +6,26 @@
 //! | `timeline` | Which of a rank's time is its own work, waiting, or transfer? |
 //! | `steps`, `period` | Which step is each op in? |
 //! | `stages` | Which ranks do the same job? |
+//! | `split` | Where does the time go? |
 //! | `table` | How much did each rank work in each step of the whole run? |
 //! | `suspects`, `onset` | Who works longer than the rest, and since when? |
 //! | `replay`, `even`, `culprits`, `losses` | What would it save if they did not? |
+//! | `findings`, `apparent` | How is it said? |
 //!
 //! A `rank: usize` is an index into [`Job::ranks`](collscope_model::Job::ranks).
 
+mod apparent;
 mod arrivals;
 mod clocks;
 mod culprits;
 mod even;
+mod findings;
 mod losses;
 pub(crate) mod numbers;
 mod onset;
 mod period;
 mod replay;
+mod split;
 mod stages;
 mod steps;
 mod suspects;
@@ -29,14 +34,15 @@ mod timeline;
 
 use std::ops::Range;
 
-pub use arrivals::Coverage;
 pub use culprits::{Culprit, Kind};
+pub use findings::Saving;
 pub use losses::{Loss, Pattern};
+pub use split::{BLOCKS, CallTime, RankTime, Split};
 pub use stages::Place;
 pub use table::Span;
 
 use crate::matching::Matching;
-use arrivals::Arrivals;
+use arrivals::{Arrivals, Coverage};
 use even::Even;
 use numbers::{share, weighted_quantile};
 use replay::{Outcome, Replay};
@@ -58,16 +64,8 @@ const FIDELITY: f64 = 0.05;
 pub struct Timing {
     /// Its steps, if it gives them or they can be found.
     pub steps: Option<StepTimes>,
-    /// The ranks that have timed ops.
-    pub ranks: Vec<RankTime>,
-    /// The time that ranks were blocked in ops, over the time covered.
-    pub communication_share: Option<f64>,
-    /// The part of that which they spent waiting for a late peer.
-    pub wait_share: Option<f64>,
-    /// The shares come from a sample of the ops.
-    pub estimated: bool,
-    /// Ops ran beside the ranks' work, so shares and savings are upper bounds.
-    pub overlapped: bool,
+    /// Where their time goes.
+    pub split: Split,
     /// The step time over what it would be with even ranks and steady transfers: 1 or more.
     pub slowdown: Option<f64>,
     /// The ranks that keep the others waiting, the costliest first.
@@ -91,21 +89,6 @@ pub struct StepTimes {
     pub p99_ns: f64,
     /// All but the first step, in order.
     pub spans: Vec<Span>,
-}
-
-/// One rank's time, in nanoseconds: in a mean step, or in all if the job has no steps.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct RankTime {
-    /// The global rank.
-    pub rank: u32,
-    /// Its place in a pipeline.
-    pub place: Option<Place>,
-    /// Outside any op.
-    pub work_ns: f64,
-    /// In an op, until the last peer that it needed had come.
-    pub wait_ns: f64,
-    /// In an op, after that.
-    pub transfer_ns: f64,
 }
 
 /// A lasting rise in step time.
@@ -134,57 +117,16 @@ impl Timing {
     /// Examines a job, in time linear in its ops.
     pub fn of(matching: &Matching) -> Self {
         let Some(study) = Study::new(matching) else { return Self::default() };
-        let mut timing = Self { steps: study.step_times(), ..Self::default() };
-        if study.arrivals.coverage != Coverage::Untimed {
-            timing.split_time(&study);
-            timing.explain(&study);
-        }
+        let (steps, split) = (study.step_times(), Split::of(&study));
+        let mut timing = Self { steps, split, ..Self::default() };
+        timing.explain(&study);
         timing.onset = study.onset(&timing.culprits);
         timing
     }
 
-    fn split_time(&mut self, study: &Study) {
-        let Study { steps, table, .. } = study;
-        let weight = study.arrivals.coverage.weight();
-        let per_step = steps.origin != Origin::Slices && !steps.window.is_empty();
-        let (window, count) =
-            if per_step { (steps.window.clone(), steps.window.len()) } else { (0..u32::MAX, 1) };
-        let mut sums = [0.0; 3];
-        let mut beside_ops = 0.0;
-        for (rank, record) in study.matching.job.ranks().iter().enumerate() {
-            let mut parts = [0.0; 3];
-            let mut open = 0;
-            for segment in study.lines[rank].during(window.clone()) {
-                parts[0] += f64::from(segment.work);
-                parts[1] += weight * f64::from(segment.wait);
-                parts[2] += weight * f64::from(segment.transfer);
-                // Under MPI's rules the record says when the rank really blocked.
-                let blocking = || !record.ops[segment.op as usize].call.nonblocking;
-                beside_ops += if open > 0 && blocking() { f64::from(segment.work) } else { 0.0 };
-                open = (open + i32::from(segment.begins) - i32::from(segment.ends)).max(0);
-            }
-            parts[0] = (parts[0] - (parts[1] + parts[2]) * (1.0 - 1.0 / weight)).max(0.0);
-            (0..3).for_each(|part| sums[part] += parts[part]);
-            let [work_ns, wait_ns, transfer_ns] = parts.map(|ns| ns / count as f64);
-            let (rank, place) = (record.rank, study.roles.places[rank]);
-            if work_ns + wait_ns + transfer_ns > 0.0 {
-                self.ranks.push(RankTime { rank, place, work_ns, wait_ns, transfer_ns });
-            }
-        }
-        let [work, wait, transfer] = sums;
-        self.overlapped = 10.0 * beside_ops > work;
-        self.estimated = weight > 1.0 || table.estimated;
-        self.communication_share = (work + wait + transfer > 0.0).then(|| {
-            let whole_run = study.share_of_whole_run().filter(|_| weight == 1.0);
-            whole_run.unwrap_or(share(wait + transfer, work + wait + transfer))
-        });
-        let matched = study.arrivals.all.iter().any(|arrival| arrival.ranks > 1);
-        self.wait_share = matched.then(|| share(wait, wait + transfer));
-    }
-
     fn explain(&mut self, study: &Study) {
         let Study { lines, steps, roles, table, arrivals, .. } = study;
-        if steps.ranks.len() < 2 || table.columns.is_empty() || self.wait_share.is_none() {
+        if steps.ranks.len() < 2 || table.columns.is_empty() || self.split.wait_share.is_none() {
             return;
         }
         let window = &steps.window;
@@ -257,24 +199,6 @@ impl<'a> Study<'a> {
         };
         let real = last_to_finish(end) - last_to_finish(start);
         real > 0.0 && (recorded.time(&(start..end)) - real).abs() <= FIDELITY * real
-    }
-
-    /// The share of time in ops, where the histories reach further back than the ops.
-    fn share_of_whole_run(&self) -> Option<f64> {
-        let table = &self.table;
-        if table.held.first().is_some_and(Range::is_empty) {
-            let in_ops = table.mean(0..table.columns.len(), |at| table.columns[at].in_ops_ns);
-            return Some(share(in_ops, table.step_ns(0..table.columns.len())));
-        }
-        let ranks = self.matching.job.ranks().iter().filter(|_| !table.has_steps);
-        let wrapped = ranks.filter_map(|rank| {
-            let (first, last) = (rank.history.first()?, rank.history.last()?);
-            (last.ops > rank.ops.len() as u64)
-                .then(|| (last.in_ops_ns, last.time.since(first.time)))
-        });
-        let (in_ops, all) =
-            wrapped.fold((0.0, 0.0), |sum, one| (sum.0 + one.0 as f64, sum.1 + one.1 as f64));
-        (all > 0.0).then(|| (in_ops / all).min(1.0))
     }
 
     fn step_times(&self) -> Option<StepTimes> {

@@ -53,6 +53,7 @@ pub(super) fn step_of(table: &Table, values: &[f64], split: usize) -> u64 {
 
 /// The column from which steps take longer than before, beyond what noise does. Noise only ever
 /// adds time, so the quickest steps must have slowed too, and hardly any may be as quick as before.
+/// It must also have lasted far longer than any slow spell before it.
 pub(super) fn slower_steps(table: &Table, times: &[f64]) -> Option<usize> {
     let split = rise(table, times)?;
     let (before, after) = times.split_at(split);
@@ -61,5 +62,8 @@ pub(super) fn slower_steps(table: &Table, times: &[f64]) -> Option<usize> {
     let noise = (at(before, 0.75) - at(before, 0.25)).max(at(after, 0.75) - at(after, 0.25));
     let slower = [0.1, 0.5].iter().all(|&part| at(after, part) >= NOTICEABLE * at(before, part));
     let apart = at(after, 0.05) > at(before, 0.8) && rise >= 3.0 * noise;
-    (before.len().min(after.len()) >= UNEXPLAINED && slower && apart).then_some(split)
+    let at_half = at(before, 0.5) + rise / 2.0;
+    let spells = before.split(|&time| time < at_half).map(<[f64]>::len);
+    let lasts = after.len() >= UNEXPLAINED.max(3 * spells.max().unwrap_or(0));
+    (before.len() >= UNEXPLAINED && lasts && slower && apart).then_some(split)
 }

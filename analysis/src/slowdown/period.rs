@@ -56,8 +56,14 @@ pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Opt
 
     let found = anchors.iter().filter_map(|places| {
         let per_step = 1..=(places.len() / FEWEST_STEPS).min(MOST_PER_STEP);
-        let mut candidates = per_step.filter_map(|per_step| Candidate::new(places, per_step));
-        candidates.find(|one| one.repeats(ops) && one.is_whole(ops, &uses))
+        let mut shortest = 0;
+        per_step.filter_map(|per_step| Candidate::new(places, per_step)).find(|one| {
+            if one.period < shortest || !one.repeats(ops) {
+                return false;
+            }
+            shortest = one.longer_step(ops).unwrap_or(0);
+            shortest == 0 && one.uses_all(ops, &uses)
+        })
     });
     Some(found.min_by_key(|one| (one.period, one.marks.len()))?.boundaries(ops, from_start))
 }
@@ -105,14 +111,13 @@ impl Candidate {
         10 * alike >= 9 * all && 5 * covered >= 3 * span && 2 * (span + self.period) >= ops.len()
     }
 
-    /// Whether what interrupts these steps is no part of a longer one.
-    fn is_whole<T>(&self, ops: &[Symbol], comms: &FxHashMap<u32, T>) -> bool {
+    fn uses_all<T>(&self, ops: &[Symbol], comms: &FxHashMap<u32, T>) -> bool {
         let used = ops[self.usual..][..self.period].iter().filter_map(|op| op.comm);
-        if used.filter(|comm| comms.contains_key(comm)).collect::<FxHashSet<_>>().len()
-            < comms.len()
-        {
-            return false;
-        }
+        used.filter(|comm| comms.contains_key(comm)).collect::<FxHashSet<_>>().len() == comms.len()
+    }
+
+    /// If what interrupts these steps is part of a longer one: the fewest ops that it can have.
+    fn longer_step(&self, ops: &[Symbol]) -> Option<usize> {
         let steps = || self.marks.windows(2).enumerate();
         let time = |usual: bool| {
             let chosen = || steps().filter(move |(_, pair)| self.is_usual(pair) == usual);
@@ -122,13 +127,15 @@ impl Candidate {
         let odd: Vec<usize> =
             steps().filter(|(_, pair)| !self.is_usual(pair)).map(|(nth, _)| nth).collect();
         if odd.len() < FEWEST_STEPS {
-            return true;
+            return None;
         }
         // People log every 10, 25 or 100 steps. Other intervals come from the program's structure.
         let intervals = odd.windows(2).map(|pair| pair[1] - pair[0]);
         let interval = median(intervals.clone().map(|steps| steps as f64)) as usize;
         let regular = 4 * intervals.filter(|&steps| steps == interval).count() >= 3 * odd.len() - 3;
-        (!regular || interval.is_multiple_of(5)) && 3.0 * time(false) <= time(true)
+        let put_in = (!regular || interval.is_multiple_of(5)) && 3.0 * time(false) <= time(true);
+        let apart = odd.windows(2).map(|pair| (self.marks[pair[1]] - self.marks[pair[0]]) as f64);
+        (!put_in).then(|| median(apart) as usize)
     }
 
     fn boundaries(&self, ops: &[Symbol], from_start: bool) -> Vec<usize> {

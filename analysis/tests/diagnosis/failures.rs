@@ -1,6 +1,6 @@
 //! Ways in which real jobs have failed, each reduced from a public report.
 
-use collscope_analysis::diagnosis::{FindingKind, Verdict, diagnose};
+use collscope_analysis::diagnosis::{Verdict, diagnose};
 use collscope_model::OpKind;
 use collscope_model::job::{Call, History, Liveness, PeerCounts, Source};
 
@@ -202,18 +202,6 @@ fn a_rank_that_is_busy_elsewhere_is_the_only_culprit_of_a_chain() {
     job.fate(0..8, Liveness::Alive, 600_000.0);
     let text = job.expect(Verdict::MissingRank, &[0], &[]);
     assert_says(&text, &["alive, and in no collective", "ranks 4-7 are held up as well"]);
-}
-
-/// pytorch/pytorch#117550, and NVIDIA/nccl#893.
-#[test]
-fn rotating_lateness_is_a_finding_and_persistent_lateness_a_fault() {
-    let rotating =
-        crate::stragglers::job(8, 64, |rank, op| if op % 8 == rank { 30.0 } else { 0.0 });
-    rotating.expect(Verdict::Healthy, &[], &[]);
-    assert_eq!(diagnose(&rotating.job()).findings[1].kind, FindingKind::RotatingLateness);
-
-    let persistent = crate::stragglers::job(8, 64, |rank, _| if rank == 5 { 30.0 } else { 0.0 });
-    persistent.expect(Verdict::Straggler, &[5], &[]);
 }
 
 /// NVIDIA/nccl#2389.

@@ -10,5 +10,4 @@ mod mpi;
 mod nonsense;
 mod simulator;
 mod sources;
-mod stragglers;
 mod text;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use collscope_analysis::diagnosis::{check_calls, diagnose, lateness};
+use collscope_analysis::diagnosis::{check_calls, diagnose};
+use collscope_analysis::matching::Matching;
+use collscope_analysis::slowdown::Timing;
 use collscope_model::job::{
     Call, CommId, History, JobBuilder, Liveness, Member, OpRecord, OpState, PeerCounts, Progress,
     Rank, Source, Time,
@@ -142,7 +144,10 @@ fn answer_all(jobs: u64) {
             assert!(diagnosis.suspects.iter().all(|rank| !diagnosis.culprits.contains(rank)));
             assert!(diagnosis.stuck.iter().all(|at| at.op < job.rank(at.rank).unwrap().ops.len()));
         }
-        assert!(lateness(&job).iter().all(|row| row.late_ops <= row.ops), "seed {seed}");
+        let Timing { split, slowdown, .. } = Timing::of(&Matching::new(&job));
+        let mut shares = [split.communication_share, split.wait_share].into_iter().flatten();
+        assert!(shares.all(|share| (0.0..=1.0).contains(&share)), "seed {seed}");
+        assert!(slowdown.is_none_or(|slowdown| slowdown >= 1.0), "seed {seed}");
     }
 }
 

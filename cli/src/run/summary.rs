@@ -10,7 +10,7 @@ use collscope_model::Job;
 use collscope_model::job::Liveness;
 use collscope_record::reader::Process;
 use collscope_report::table::{self, Column};
-use collscope_report::{View, words};
+use collscope_report::{View, summary, words};
 
 use super::folder::Folder;
 use super::{Ending, console, say};
@@ -60,10 +60,8 @@ pub fn print(
             save_verdict(folder, &verdict);
             say(&format!("{verdict}collscope: {where_to_look}"));
         }
-        (straggler, Some(job)) => {
-            let late = straggler.map(|(_, late)| late.findings[0].summary.clone());
-            let late = late.map_or(String::new(), |late| format!("  straggler: {late}\n"));
-            say(&format!("{}{late}collscope: for more: collscope report {dir}", profile(job)));
+        (_, Some(job)) => {
+            say(&format!("{}collscope: for more: collscope report {dir}", profile(job)))
         }
         (_, None) if has_failed => {
             say(&format!("the job made no collective call; its output is in {dir}"))
@@ -96,8 +94,7 @@ fn fault(job: &Job, ending: &Ending) -> Option<Diagnosis> {
         let mut waits = ops.filter_map(|op| op.started.or(op.begin));
         waits.any(|since| Duration::from_nanos(signalled.since(since)) >= LONG_WAIT)
     });
-    let counts = had_waited || diagnosis.verdict == Verdict::Straggler;
-    (diagnosis.verdict.is_fault() && counts).then_some(diagnosis)
+    (diagnosis.verdict.is_fault() && had_waited).then_some(diagnosis)
 }
 
 /// The verdict as `analyze` gives it, with a warning if this folder has only some ranks' records.
@@ -119,12 +116,15 @@ pub fn save_verdict(folder: &Folder, verdict: &str) {
     let _ = fs::write(folder.path.join(format!("verdict-{}.txt", folder.supervisor)), verdict);
 }
 
-/// A line of totals, and the ops that took the most time.
+/// A line of totals, the step time and what slows it, and the ops that took the most time.
 fn profile(job: &Job) -> String {
     let view = View::new(job);
     let mut text = format!("{}, {}", view.ranks(), words::counted(view.profile.totals.ops, "op"));
     if let Some(time) = view.time_per_rank() {
         text += &format!("; {time} in ops per rank");
+    }
+    for line in summary::lines(&view) {
+        text += &format!("\n  {}", table::wrap(&line, 96).replace('\n', "\n  "));
     }
     let titles = ["size", "ops", "p50", "p99", "time"].map(Column::Figure);
     let columns = [&[Column::Words("op"), Column::Text("on")], &titles[..]].concat();

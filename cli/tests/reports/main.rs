@@ -1,5 +1,6 @@
 //! `collscope report` and `collscope export`, run as a user runs them.
 
+mod compare;
 mod export;
 mod report;
 

@@ -1,14 +1,16 @@
 //! Metrics in Prometheus's text format, for node_exporter's textfile collector.
 //!
 //! That collector reads the classic format, not the OpenMetrics that `prometheus-client` writes.
-//! No label holds a rank or a communicator's id: the number of series must grow neither with the
-//! job nor with each restart.
+//! The number of series is bounded, and no label holds a communicator's id, which changes with each
+//! restart.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
+use collscope_analysis::matching::Matching;
+use collscope_analysis::slowdown::{RankTime, Timing};
 use collscope_analysis::stats::{Position, ProfileRow, Totals, histogram, profile};
 use collscope_model::job::{Latency, Liveness};
 use collscope_model::text::printable;
@@ -16,6 +18,10 @@ use collscope_model::{Job, Phase};
 
 /// The most label sets. The rows of any more are summed in one for each op.
 const MOST_LABEL_SETS: usize = 256;
+/// The most ranks that have series of their own. Of more, those that wait the least do.
+const MOST_RANKS: usize = 1024;
+/// The step time is the median of this many of the latest.
+const RECENT_STEPS: usize = 9;
 const MOST_LABEL_CHARS: usize = 64;
 const OVERFLOW: &str = "other";
 const SIZES: [(u64, &str); 5] = [
@@ -57,7 +63,59 @@ pub fn write(job: &Job, out: &mut impl Write) -> io::Result<()> {
             }
         }
     }
+    steps(&Timing::of(&Matching::new(job)), &mut metrics)?;
     state(job, &mut metrics)
+}
+
+/// The step time, and what each rank spends it on.
+fn steps(timing: &Timing, metrics: &mut Metrics<'_, impl Write>) -> io::Result<()> {
+    if let Some(steps) = &timing.steps {
+        metrics.family("steps_total", "counter", "Steps that one rank has made.")?;
+        metrics.value("", "", steps.count)?;
+        let recent = steps.spans.iter().rev().take(RECENT_STEPS);
+        let mut recent: Vec<u64> = recent.map(|span| span.step_ns as u64).collect();
+        recent.sort_unstable();
+        metrics.family("step_duration_seconds", "gauge", "The median time of the latest steps.")?;
+        metrics.value("", "", seconds(recent[recent.len() / 2]))?;
+    }
+    let split = &timing.split;
+    for (name, help, ratio) in [
+        ("communication_ratio", "The share of time blocked in ops.", split.communication_share),
+        ("slowdown_ratio", "Step time over what it would be with even ranks.", timing.slowdown),
+    ] {
+        if let Some(ratio) = ratio {
+            metrics.family(name, "gauge", help)?;
+            metrics.value("", "", ratio)?;
+        }
+    }
+
+    let wait_share = |time: &RankTime| time.wait_ns / time.total_ns();
+    let mut ranks: Vec<_> = split.ranks.iter().filter(|_| split.wait_share.is_some()).collect();
+    ranks.sort_by(|a, b| wait_share(a).total_cmp(&wait_share(b)));
+    ranks.truncate(MOST_RANKS);
+    ranks.sort_by_key(|time| time.rank);
+    let mut by_rank = |name, help, value: fn(&RankTime) -> f64| {
+        metrics.family(name, "gauge", help)?;
+        ranks
+            .iter()
+            .try_for_each(|&one| metrics.value("", &format!("rank=\"{}\"", one.rank), value(one)))
+    };
+    if split.wait_share.is_some() {
+        by_rank(
+            "rank_wait_ratio",
+            "The share of a rank's time spent waiting for a late peer.",
+            wait_share,
+        )?;
+    }
+    if split.wait_share.is_some() && split.per_step {
+        by_rank("rank_wait_seconds", "That waiting, in a mean step.", |one| {
+            seconds(one.wait_ns as u64)
+        })?;
+        by_rank("rank_step_seconds", "A rank's mean step time.", |one| {
+            seconds(one.total_ns() as u64)
+        })?;
+    }
+    Ok(())
 }
 
 /// The gauges that an alert would watch.

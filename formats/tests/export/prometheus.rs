@@ -66,3 +66,21 @@ fn user_text_stays_inside_its_label() {
     assert!(text.contains(r#",comm="a\"b\\c\\n\\u{1b}[2J</script>勾配",op="#), "{text}");
     assert!(text.lines().all(|line| line.starts_with("collscope_") || line.starts_with("# ")));
 }
+
+#[test]
+fn the_step_time_and_each_ranks_waiting_are_gauges() {
+    let job = job("dp", 2, |rank| {
+        let work = if rank.rank == 1 { 800_000 } else { 500_000 };
+        let step = |n: u64| op(n, n * 1_000_000 + work, Some((n + 1) * 1_000_000));
+        rank.ops.extend((0..20).map(step));
+    });
+    let text = written(|out| prometheus::write(&job, out));
+    for line in [
+        "collscope_steps_total 20",
+        "collscope_step_duration_seconds 0.001",
+        "collscope_rank_wait_seconds{rank=\"0\"} 0.0003",
+        "collscope_rank_wait_ratio{rank=\"1\"} 0",
+    ] {
+        assert!(text.lines().any(|found| found == line), "{line}\n{text}");
+    }
+}

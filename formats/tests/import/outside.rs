@@ -143,3 +143,12 @@ fn real_nccl_dumps_of_unfinished_entries_give_the_right_values() {
     assert_eq!(progress(&job, 8, "72"), (Some(45_267), Some(45_264)));
     assert_eq!(progress(&job, 9, "42"), (None, None));
 }
+
+#[test]
+#[ignore = "needs OUTSIDE_CASES"]
+fn a_real_pipelines_heavy_stage_costs_what_its_authors_found() {
+    let job = load(&outside("pipeline-heavy-stage/ops.jsonl.gz"));
+    let diagnosis = collscope_analysis::diagnosis::diagnose(&job);
+    assert_eq!((&diagnosis.culprits[..], diagnosis.onset_step), (&[6, 7][..], None), "{diagnosis}");
+    assert!((diagnosis.slowdown.unwrap() / 1.179 - 1.0).abs() < 0.1, "{diagnosis}");
+}

@@ -1,6 +1,6 @@
 //! The diagnosis of jobs with a scripted fault.
 
-use collscope_analysis::diagnosis::{Verdict, diagnose, lateness};
+use collscope_analysis::diagnosis::{Verdict, diagnose};
 use collscope_model::WorkResult;
 use collscope_model::job::OpState;
 
@@ -41,7 +41,8 @@ fn the_late_rank_and_its_cost_come_from_the_gpus_times_at_any_weight() {
     for line in ["COLLSCOPE_SAMPLING_WEIGHT=100 -k 3000", "-k 200 -p 300"] {
         let job = Run::new().ranks(line, (3, "-a 44000"));
         assert_verdict(&job, Verdict::Straggler, &[3]);
-        assert_about(lateness(&job).iter().find(|l| l.rank == 3).map(|l| l.mean_ns), 44_000);
+        let saving_ms = diagnose(&job).savings[0].saving_ms;
+        assert_about(saving_ms.map(|ms| (ms * 1e6) as u64), 44_000);
         let summary = diagnose(&job).findings.remove(0).summary;
         assert!(summary.contains("40%"), "{summary}");
     }

@@ -48,11 +48,7 @@ impl Scale {
     }
 
     fn bandwidth(_least: f64, most: f64) -> Self {
-        let most = most.max(0.05);
-        let unit = 10f64.powf((most / 5.0).log10().floor());
-        let step = [1.0, 2.0, 5.0].map(|n| n * unit).into_iter().find(|step| most / step <= 5.0);
-        let step = step.unwrap_or(10.0 * unit);
-        let ticks = (0..=(most / step).ceil() as u32).map(|n| f64::from(n) * step).collect();
+        let ticks = round_steps(most.max(0.05));
         Self { ticks, transform: |gbs| gbs, format: |gbs| words::bandwidth(Some(gbs)) }
     }
 
@@ -182,8 +178,16 @@ fn chart(
     out.push_str("</svg></div>\n");
 }
 
+/// At most six round numbers, evenly apart, from 0 to `most` or beyond. `most` is above 0.
+pub(super) fn round_steps(most: f64) -> Vec<f64> {
+    let unit = 10f64.powf((most / 5.0).log10().floor());
+    let step = [1.0, 2.0, 5.0].map(|n| n * unit).into_iter().find(|step| most / step <= 5.0);
+    let step = step.unwrap_or(10.0 * unit);
+    (0..=(most / step).ceil() as u32).map(|n| f64::from(n) * step).collect()
+}
+
 /// A round figure without its needless zeros: `1.00 ms` becomes `1 ms`.
-fn round(label: &str) -> String {
+pub(super) fn round(label: &str) -> String {
     let (number, unit) = label.split_at(label.find(' ').unwrap_or(label.len()));
     number.parse::<f64>().map_or(label.into(), |number| format!("{number}{unit}"))
 }

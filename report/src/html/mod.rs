@@ -4,21 +4,28 @@
 
 mod bars;
 mod chart;
+pub mod compare;
 mod heat;
+mod ranks;
 mod stacks;
+mod steps;
 mod timeline;
 mod verdict;
 
 use std::fmt;
 
 use collscope_analysis::diagnosis::{Diagnosis, diagnose};
+use collscope_analysis::slowdown::Timing;
 use collscope_model::OpKind;
-use collscope_model::text::printable;
+use collscope_model::text::{duration, printable};
 
+use super::sites;
+use super::table::Column;
 use super::view::View;
 use super::words::{self, count, counted};
 
 const MOST_ROWS: usize = 300;
+const MOST_SITES: usize = 20;
 const MOST_WARNINGS: usize = 20;
 /// How many colours the style sheet has, as classes `c0` and up. The last is grey.
 const COLOURS: usize = 7;
@@ -71,16 +78,24 @@ impl Page<'_> {
     fn mark(&self, rank: u32) -> &'static str {
         if self.blames(rank) { "blamed" } else { "" }
     }
+
+    /// The same in a picture of the job's speed: a rank that hung it need not be one that was slow.
+    fn mark_if_slow(&self, rank: u32) -> &'static str {
+        if self.is_hung() { "" } else { self.mark(rank) }
+    }
 }
 
 /// A section's id, its title and what writes it.
 type Section = (&'static str, &'static str, fn(&Page<'_>, &mut String));
 
-const SECTIONS: [Section; 6] = [
-    ("time", "Where the time went", bars::time),
+const SECTIONS: &[Section] = &[
+    ("steps", "Step time over the run", steps::over_the_run),
+    ("ranks", "Time by rank", ranks::time_by_rank),
+    ("work", "Own work by rank", heat::work_by_rank),
+    ("sites", "Call sites", call_sites),
+    ("time", "Time by kind of op", bars::time),
     ("sizes", "Latency and bandwidth by size", chart::sizes),
     ("phases", "Phase split", bars::phases),
-    ("lateness", "Lateness by rank", heat::lateness_by_rank),
     ("timeline", "Timeline of the last ops", timeline::last_ops),
     ("rows", "All figures", rows),
 ];
@@ -97,16 +112,7 @@ pub fn render(view: &View<'_>) -> String {
     ops[..coloured].sort();
     let page = Page { view, diagnosis: diagnose(view.job), ops };
 
-    let mut out = String::new();
-    put!(
-        out,
-        "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <title>collscope: {}</title>\n<style>\n{}</style></head><body>\n",
-        page.diagnosis.verdict.name(),
-        include_str!("page.css"),
-    );
+    let mut out = head(page.diagnosis.verdict.name());
     header(view, &mut out);
     verdict::verdict(&page, &mut out);
     stacks::groups(&page, &mut out);
@@ -122,6 +128,17 @@ pub fn render(view: &View<'_>) -> String {
         out.push_str("</section>\n");
     }
     out + "</body></html>\n"
+}
+
+/// The page up to its body's content.
+fn head(title: &str) -> String {
+    format!(
+        "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+         <title>collscope: {title}</title>\n<style>\n{}</style></head><body>\n",
+        include_str!("page.css"),
+    )
 }
 
 fn header(view: &View<'_>, out: &mut String) {
@@ -147,13 +164,26 @@ fn header(view: &View<'_>, out: &mut String) {
 fn figures(view: &View<'_>, out: &mut String) {
     let totals = &view.profile.totals;
     out.push_str("<dl class=\"figures\">");
+    let Timing { steps, split, slowdown, .. } = view.timing();
+    let hedge = if split.estimated {
+        "about "
+    } else if split.overlapped {
+        "up to "
+    } else {
+        ""
+    };
+    let share = |share: Option<f64>| share.map(|_| format!("{hedge}{}", words::percent(share)));
     let figures = [
+        ("Step time", steps.as_ref().map(|steps| duration(steps.p50_ns as u64))),
+        ("Steps", steps.as_ref().map(|steps| count(steps.count))),
+        ("In communication", share(split.communication_share)),
+        ("Of that, waiting", share(split.wait_share)),
+        ("Slowdown", slowdown.map(|slowdown| format!("{slowdown:.2}x"))),
         ("Records of", Some(view.ranks())),
         ("Ops", Some(count(totals.ops))),
-        ("Time in ops per rank", view.time_per_rank()),
         ("Samples", Some(count(totals.samples))),
         ("Forced", (totals.forced > 0).then(|| count(totals.forced))),
-        ("Dropped", Some(count(totals.dropped))),
+        ("Dropped", (totals.dropped > 0).then(|| count(totals.dropped))),
     ];
     for (name, value) in figures.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
         put!(out, "<div><dt>{name}</dt><dd>{value}</dd></div>");
@@ -179,6 +209,35 @@ fn legend(out: &mut String, entries: impl IntoIterator<Item = (String, String)>)
         put!(out, "<span><i class=\"{class}\"></i>{}</span>", Text(meaning));
     }
     out.push_str("</div>\n");
+}
+
+fn table(out: &mut String, columns: &[Column], rows: impl IntoIterator<Item = Vec<String>>) {
+    let class =
+        |column: &Column| if let Column::Figure(_) = column { " class=\"figure\"" } else { "" };
+    out.push_str("<div class=\"scroll\"><table><thead><tr>");
+    for column @ (Column::Words(title) | Column::Text(title) | Column::Figure(title)) in columns {
+        put!(out, "<th{}>{title}", class(column));
+    }
+    out.push_str("</thead>");
+    for row in rows {
+        out.push_str("\n<tr>");
+        for (column, cell) in columns.iter().zip(row) {
+            put!(out, "<td{}>{}", class(column), Text(cell));
+        }
+    }
+    out.push_str("</table></div>\n");
+}
+
+fn call_sites(page: &Page<'_>, out: &mut String) {
+    let rows = sites::rows(page.view, MOST_SITES);
+    if rows.is_empty() {
+        return about(out, "This input does not say where its ops were called.");
+    }
+    let left_out = page.view.sites.len() - rows.len();
+    table(out, &sites::COLUMNS, rows);
+    if left_out > 0 {
+        about(out, &format!("And {}, in report --json.", counted(left_out, "cheaper call site")));
+    }
 }
 
 fn rows(page: &Page<'_>, out: &mut String) {

@@ -41,7 +41,17 @@ fn words_of(text: &str) -> String {
 fn the_text_and_the_json_give_the_same_figures() {
     let job = Scenario::default().job();
     let (text, json) = (text_of(&job), json_of(&job));
-    assert!(text.starts_with("4 ranks, 192 ops, 192 samples, 0 dropped; about "), "{text}");
+    assert!(text.contains("\n4 ranks, 192 ops, 192 samples, 0 dropped; about "), "{text}");
+    let figure = |value: &Value, scale: f64| value.as_f64().unwrap() * scale;
+    let lead = format!(
+        "A step takes {:.0} us (p99 {:.0} us; 8 steps, found from the period of the ops). Ranks spend \
+         {:.0}% of the time in communication, and {:.0}% of that waiting for a late peer.",
+        figure(&json["steps"]["p50_ms"], 1e3),
+        figure(&json["steps"]["p99_ms"], 1e3),
+        figure(&json["communication_share"], 100.0),
+        figure(&json["wait_share"], 100.0),
+    );
+    assert!(words_of(&text).starts_with(&lead), "{lead}\n{text}");
     assert_eq!(
         [&json["ranks"], &json["ops"], &json["samples"], &json["dropped"]],
         [4, 192, 192, 0]
@@ -102,7 +112,7 @@ fn a_large_job_fits_a_screen_as_text_and_five_megabytes_as_a_page() {
     let large = Scenario { ranks: 1024, skew_ns: 70_000_000, ..Scenario::default() };
     let hung = Scenario { fault: Fault::Skip(617), ..large }.job();
     let text = text_of(&hung);
-    assert!(text.lines().count() < 24 && widest(&text) <= 100, "{text}");
+    assert!(text.lines().count() < 32 && widest(&text) <= 100, "{text}");
     assert!(text.contains("nccl \"tp\", 128 communicators of 8 ranks"), "{text}");
 
     let page = page_of("large-hang", &hung);
@@ -116,6 +126,7 @@ fn a_large_job_fits_a_screen_as_text_and_five_megabytes_as_a_page() {
 
     let slow = Scenario { fault: Fault::Slow(617), steps: 14, ..large }.job();
     let page = page_of("large-straggler", &slow);
+    assert!(text_of(&slow).contains("\nstraggler: rank 617 is slow, which costs"));
     assert!(page.contains("<h1><b>straggler</b>") && !page.contains("open stuck"));
     assert!(page.contains("<i class=\"blamed hot\" style=\"--v:100\" title=\"rank 617"));
 }
@@ -136,6 +147,10 @@ fn user_text_stays_text() {
     let page = page_of("hostile-names", &job);
     assert!(!page.contains("<script") && !page.contains("\"'>") && !page.contains('\x1b'));
     assert!(page.contains("dp&#34;&#39;&gt;&lt;script&gt;"));
+    let comparison = collscope_analysis::compare::compare(&job, &job, 0.05);
+    let page = html::compare::render(&comparison, 0.05);
+    assert!(page.contains("&lt;script&gt;") && !page.contains("<script"));
+    assert!(!super::compare::text(&comparison, 0.05).contains(['\x1b', '\r', '\u{202e}']));
     assert_eq!(json_of(&job)["rows"][0]["comm_name"], format!("dp{HOSTILE}"));
 }
 
