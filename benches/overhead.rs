@@ -4,12 +4,13 @@
 //! times over, so that a noisy machine disturbs them all alike.
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use collscope::{
     CommInfo, Communicator, Config, DType, Label, Op, Profiler, ReduceOp, Sampler, SamplingMode,
 };
 use criterion::Criterion;
+use rustix::time::{ClockId, clock_gettime};
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
 /// Runs a number of ops and says how long they took.
@@ -17,9 +18,15 @@ type Case = Box<dyn FnMut(u64) -> Duration>;
 
 #[inline(always)]
 fn time(ops: u64, mut op: impl FnMut(u64)) -> Duration {
-    let start = Instant::now();
+    let start = thread_time();
     (0..ops).for_each(&mut op);
-    start.elapsed()
+    thread_time() - start
+}
+
+/// It counts page faults and system calls, but not the time for which another process has the core.
+fn thread_time() -> Duration {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 #[inline(always)]

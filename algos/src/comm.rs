@@ -9,7 +9,7 @@ use collscope_model::{DType, OpKind, ReduceOp, WorkResult};
 use collscope_profiler::{CommInfo, Communicator, Profiler};
 use parking_lot::Mutex;
 
-use crate::menu::Menu;
+use crate::capabilities::Capabilities;
 use crate::request::{Request, Shape};
 use crate::set_up::SetUp;
 use crate::transport::{Identity, Region, Transport};
@@ -28,7 +28,7 @@ pub struct Comm {
     /// The watchdog's way to the transport. Cleared on drop, so that its thread never closes one.
     watched: Arc<Mutex<Option<Arc<dyn Transport>>>>,
     recorder: Communicator,
-    menu: Menu,
+    capabilities: Capabilities,
     identity: Identity,
     lineage: Lineage,
 }
@@ -105,8 +105,8 @@ impl Comm {
             builder = builder.sampling_weight(weight);
         }
         let recorder = builder.register();
-        let menu = Menu::new(&*transport, lineage.profiler.config());
-        let comm = Self { transport, watched, recorder, menu, identity, lineage };
+        let capabilities = Capabilities::new(&*transport, lineage.profiler.config());
+        let comm = Self { transport, watched, recorder, capabilities, identity, lineage };
         comm.transport.attach(&comm.recorder)?;
         Ok(comm)
     }
@@ -155,19 +155,19 @@ impl Comm {
 
     /// Whether the backend can run this op. The reduction counts only for ops that reduce.
     pub fn supports(&self, kind: OpKind, dtype: DType, reduction: ReduceOp) -> bool {
-        self.menu.supports(kind, dtype, reduction)
+        self.capabilities.supports(kind, dtype, reduction)
     }
 
     /// The backend's algorithms for an op. None means that it lacks the op.
     pub fn algos(&self, kind: OpKind) -> &'static [Algo] {
-        self.menu.algos(kind)
+        self.capabilities.algos(kind)
     }
 
     /// The algorithm of a call that names none. `count` is as [`OpKind`] describes it.
     #[inline]
     pub fn default_algo(&self, kind: OpKind, count: usize, dtype: DType) -> Algo {
         let by_size = || self.transport.pick(kind, kind.bytes(count as u64, dtype, self.size()));
-        self.menu.fixed(kind).unwrap_or_else(by_size)
+        self.capabilities.fixed(kind).unwrap_or_else(by_size)
     }
 
     /// Allocates `len` zeroed elements that need no staging copy.
@@ -269,10 +269,10 @@ impl Comm {
         let algo = call.algo.unwrap_or_else(|| self.default_algo(kind, count, dtype));
         let misplaced = |region: Region<'_>| self.device().is_none() && region.on_device();
         if fault.is_some() {
-        } else if !self.menu.supports(kind, dtype, reduction) {
-            fault = Some(self.menu.lacks(self.backend(), kind, dtype, reduction));
-        } else if call.algo.is_some() && !self.menu.algos(kind).contains(&algo) {
-            fault = Some(self.menu.lacks_algo(self.backend(), kind, algo));
+        } else if !self.capabilities.supports(kind, dtype, reduction) {
+            fault = Some(self.capabilities.lacks(self.backend(), kind, dtype, reduction));
+        } else if call.algo.is_some() && !self.capabilities.algos(kind).contains(&algo) {
+            fault = Some(self.capabilities.lacks_algo(self.backend(), kind, algo));
         } else if misplaced(input) || misplaced(output) {
             fault = Some(self.wrong_memory(kind));
         }
@@ -287,7 +287,7 @@ impl Comm {
             output,
             counts,
             own_timeout: call.timeout,
-            algo_label: self.menu.label(algo),
+            algo_label: self.capabilities.label(algo),
             tag,
             caller,
             stream: call.stream.or(self.identity.stream),

@@ -6,6 +6,7 @@ mod algo;
 mod buffer;
 mod builder;
 mod call;
+mod capabilities;
 mod comm;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -14,7 +15,6 @@ mod error;
 mod group;
 mod host;
 mod id;
-mod menu;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(feature = "nccl")]

@@ -89,9 +89,9 @@ pub fn set(args: SetArgs) -> Result<Exit> {
     let ahead = notice.div_duration_f64(end - start);
     let from = second.iter().map(|(comm, now)| {
         let then = first.get(comm).unwrap_or(&[0; 2]);
-        let margin = |lane: usize| (now[lane].saturating_sub(then[lane]) as f64 * ahead) as u64;
+        let margin = |which: usize| (now[which].saturating_sub(then[which]) as f64 * ahead) as u64;
         // A job that is between steps may issue a burst before its ranks have heard.
-        let counts = [0, 1].map(|lane| now[lane].saturating_add(margin(lane).max(256)));
+        let counts = [0, 1].map(|which| now[which].saturating_add(margin(which).max(256)));
         Start { library: comm.0.clone(), id: comm.1, counts }
     });
     let from: Vec<Start> = from.collect();
@@ -129,7 +129,7 @@ fn counts(processes: &[Process], library: Option<&str>) -> BTreeMap<(String, u64
         comms.filter(|comm| library.is_none_or(|library| key(library) == key(&comm.library)))
     {
         let counts = highest.entry((key(&comm.library), comm.id)).or_default();
-        *counts = [0, 1].map(|lane| counts[lane].max(comm.counts[lane]));
+        *counts = [0, 1].map(|which| counts[which].max(comm.counts[which]));
     }
     highest
 }

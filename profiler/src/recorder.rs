@@ -15,17 +15,17 @@ use collscope_record::reader;
 
 use crate::Config;
 use crate::clock::Clock;
-use crate::files::WarnOnce;
 use crate::hooks::HookList;
 use crate::label::NAMES;
 use crate::process::{ForkGeneration, host_name};
+use crate::say::WarnOnce;
 use crate::spin::SpinLock;
 use crate::store::call_log::CallLog;
 use crate::store::{Store, disk};
 use crate::threads::ThreadGroup;
-use crate::watchdog::History;
 
 pub(crate) const ANCHOR_PERIOD: std::time::Duration = std::time::Duration::from_secs(10);
+pub(crate) const HEARTBEAT_PERIOD: std::time::Duration = std::time::Duration::from_millis(50);
 const NAME_WORDS: usize = (256 << 10) / 8;
 
 /// The samples that have their disk blocks from the start.
@@ -66,7 +66,7 @@ pub(crate) struct Recorder {
     pub watchdog: ThreadGroup,
     /// When the watchdog last saw a new op under MPI's rules, in ticks.
     pub mpi_activity: AtomicU64,
-    pub history: parking_lot::Mutex<History>,
+    pub marks: &'static Marks,
     pub launcher: Option<Launcher>,
     pub host: String,
     /// Where snapshots go, when the record itself is not in a file.
@@ -142,7 +142,7 @@ impl Recorder {
             hooks,
             watchdog: ThreadGroup::default(),
             mpi_activity: AtomicU64::new(0),
-            history: History::new(marks).into(),
+            marks,
             launcher: Launcher::detect(),
             host,
             snapshot_path: usable.clone().filter(|_| !store.is_mapped()),
@@ -177,7 +177,7 @@ impl Recorder {
         header.nonce.set(nonce);
         header.start.set(now);
         self.store.beat(now);
-        header.heartbeat_period.set(crate::watchdog::PERIOD.as_nanos() as u64);
+        header.heartbeat_period.set(HEARTBEAT_PERIOD.as_nanos() as u64);
         header.tick_scale.set(self.clock.scale.0);
         header.pid.set(pid.into());
         if let Some(start) = reader::process_start(pid) {

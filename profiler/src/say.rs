@@ -1,6 +1,7 @@
 //! The profiler's own messages.
 
 use std::fmt::Arguments;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use log::{Level, LevelFilter};
 use rustix::io::retry_on_intr;
@@ -23,6 +24,18 @@ pub(crate) fn to_stderr(text: &str) {
         && let Ok(written @ 1..) = write(rest)
     {
         rest = &rest[written..];
+    }
+}
+
+/// For a trouble that gets one warning, however often it comes.
+#[derive(Default)]
+pub(crate) struct WarnOnce(AtomicBool);
+
+impl WarnOnce {
+    pub fn warn(&self, message: Arguments<'_>) {
+        if !self.0.swap(true, Relaxed) {
+            say(Level::Warn, message);
+        }
     }
 }
 

@@ -12,14 +12,14 @@ use collscope_sampling::library_key;
 use parking_lot::Mutex;
 
 use crate::comm::{CommState, STILL_AT_END};
-use crate::files::{self, Files, WarnOnce};
+use crate::files::{self, Files};
 use crate::hooks::HookList;
 use crate::recorder::Recorder;
 use crate::reporter::Reporters;
-use crate::say::{error, info};
+use crate::say::{WarnOnce, error, info};
 use crate::store::Store;
 use crate::threads::{ThreadGroup, catch};
-use crate::watchdog::{self, Polling, Watch};
+use crate::watchdog::{self, History, Polling, Watch};
 use crate::{Config, Reporter};
 
 /// How long an exit waits, for everything together.
@@ -42,6 +42,7 @@ pub(crate) struct Shared {
     pub recorder: Arc<Recorder>,
     pub files: Files,
     pub watches: Mutex<Vec<Watch>>,
+    pub history: Mutex<History>,
     pub incidents: ThreadGroup,
     pub reporters: Reporters,
     keeper: ThreadGroup,
@@ -78,6 +79,7 @@ impl Shared {
             config: config.clone(),
             files: Files::new(config, dir, recorder.clone(), warn_once),
             reporters: Reporters::start(recorder.clone(), reporters),
+            history: History::new(recorder.marks).into(),
             recorder,
             watches: Mutex::default(),
             incidents: ThreadGroup::default(),

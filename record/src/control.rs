@@ -13,7 +13,7 @@ use std::fmt::{self, Write as _};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// The file's name in `dir`.
 pub const FILE_NAME: &str = "control";
@@ -161,7 +161,7 @@ impl Control {
         let mut control = before.clone();
         change(&mut control);
         if control != before {
-            let unique = crate::reader::unix_now_ns();
+            let unique = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
             let draft = dir.join(format!("control.{}-{unique}.tmp", std::process::id()));
             let written = fs::write(&draft, control.to_string());
             written.and_then(|()| fs::rename(&draft, dir.join(FILE_NAME))).inspect_err(|_| {

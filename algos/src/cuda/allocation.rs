@@ -22,10 +22,11 @@ struct Block {
 struct Ledger {
     dropped: Vec<Block>,
     /// For each live rank, how many of its communicator's ranks are in this process.
-    crowds: Vec<u32>,
+    local_rank_counts: Vec<u32>,
 }
 
-static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { dropped: Vec::new(), crowds: Vec::new() });
+static LEDGER: Mutex<Ledger> =
+    Mutex::new(Ledger { dropped: Vec::new(), local_rank_counts: Vec::new() });
 
 /// Device memory of our own, or another process's mapped into ours.
 pub(crate) struct Allocation(Block);
@@ -95,7 +96,7 @@ impl Drop for Allocation {
 /// the number known to be launching nothing now.
 fn free_dropped(gathered: u32) {
     let mut ledger = LEDGER.lock();
-    if ledger.crowds.iter().any(|&crowd| crowd > gathered) {
+    if ledger.local_rank_counts.iter().any(|&local_ranks| local_ranks > gathered) {
         return;
     }
     let dropped = mem::take(&mut ledger.dropped);
@@ -114,16 +115,16 @@ fn free_dropped(gathered: u32) {
 }
 
 /// A live rank's say in when memory is freed.
-pub(crate) struct Crowd {
+pub(crate) struct LocalRanks {
     ranks: u32,
     /// After a failure, the device may never become idle.
     pub free_on_drop: bool,
 }
 
-impl Crowd {
+impl LocalRanks {
     /// `ranks` of the communicator are in this process.
     pub fn join(ranks: u32) -> Self {
-        LEDGER.lock().crowds.push(ranks);
+        LEDGER.lock().local_rank_counts.push(ranks);
         Self { ranks, free_on_drop: true }
     }
 
@@ -133,11 +134,12 @@ impl Crowd {
     }
 }
 
-impl Drop for Crowd {
+impl Drop for LocalRanks {
     fn drop(&mut self) {
         let mut ledger = LEDGER.lock();
-        let ours = ledger.crowds.iter().position(|&crowd| crowd == self.ranks);
-        ledger.crowds.swap_remove(ours.expect("joined"));
+        let ours =
+            ledger.local_rank_counts.iter().position(|&local_ranks| local_ranks == self.ranks);
+        ledger.local_rank_counts.swap_remove(ours.expect("joined"));
         drop(ledger);
         if self.free_on_drop {
             free_dropped(1);

@@ -7,7 +7,7 @@ use collscope_profiler::gpu::driver::{call, check, status, sys};
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::allocation::{Allocation, Crowd};
+use super::allocation::{Allocation, LocalRanks};
 use super::gpu::Gpu;
 use super::layout::MAX_RANKS;
 use crate::host::Host;
@@ -33,7 +33,7 @@ where
 /// Where a rank runs.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Seat {
+struct Placement {
     process: u64,
     uuid: [u8; 16],
     ordinal: u64,
@@ -67,11 +67,11 @@ struct Book {
 pub(super) struct Mesh {
     gpu: &'static Gpu,
     rank: usize,
-    seats: Vec<Seat>,
+    placements: Vec<Placement>,
     book: Mutex<Book>,
     /// The windows of the ranks in this process, which outlive a rank that leaves early.
     neighbours: Vec<Arc<Allocation>>,
-    pub crowd: Crowd,
+    pub local_ranks: LocalRanks,
 }
 
 impl Mesh {
@@ -79,31 +79,43 @@ impl Mesh {
         // Ranks in different containers can have the same pid.
         static PROCESS: OnceLock<u64> = OnceLock::new();
         let process = *PROCESS.get_or_init(random_id);
-        let seats =
-            gather(host, &Seat { process, uuid: gpu.uuid()?, ordinal: gpu.ordinal.into() })?;
-        let here = || seats.iter().filter(|seat| seat.process == process);
-        for seat in here().filter(|seat| seat.ordinal != u64::from(gpu.ordinal)) {
-            enable_peer_access(gpu, Gpu::get(seat.ordinal as u32)?)?;
+        let placements =
+            gather(host, &Placement { process, uuid: gpu.uuid()?, ordinal: gpu.ordinal.into() })?;
+        let here = || placements.iter().filter(|placement| placement.process == process);
+        for placement in here().filter(|placement| placement.ordinal != u64::from(gpu.ordinal)) {
+            enable_peer_access(gpu, Gpu::get(placement.ordinal as u32)?)?;
         }
-        let crowd = Crowd::join(here().count() as u32);
+        let local_ranks = LocalRanks::join(here().count() as u32);
         let rank = host.identity().rank as usize;
-        Ok(Self { gpu, rank, seats, book: Mutex::default(), neighbours: Vec::new(), crowd })
+        Ok(Self {
+            gpu,
+            rank,
+            placements,
+            book: Mutex::default(),
+            neighbours: Vec::new(),
+            local_ranks,
+        })
     }
 
-    fn count(&self, like: impl Fn(&Seat, &Seat) -> bool) -> u32 {
-        self.seats.iter().filter(|seat| like(seat, &self.seats[self.rank])).count() as u32
+    fn count(&self, like: impl Fn(&Placement, &Placement) -> bool) -> u32 {
+        self.placements
+            .iter()
+            .filter(|placement| like(placement, &self.placements[self.rank]))
+            .count() as u32
     }
 
     pub fn ranks_on_gpu(&self) -> u32 {
-        self.count(|seat, own| seat.uuid == own.uuid)
+        self.count(|placement, own| placement.uuid == own.uuid)
     }
 
     pub fn ranks_in_context(&self) -> u32 {
-        self.count(|seat, own| (seat.process, seat.ordinal) == (own.process, own.ordinal))
+        self.count(|placement, own| {
+            (placement.process, placement.ordinal) == (own.process, own.ordinal)
+        })
     }
 
     fn is_remote(&self, rank: usize) -> bool {
-        self.seats[rank].process != self.seats[self.rank].process
+        self.placements[rank].process != self.placements[self.rank].process
     }
 
     /// As [`allocate`](Self::allocate), for memory that peers write without being asked to.
@@ -153,7 +165,7 @@ impl Mesh {
     }
 
     fn offer(&self, bytes: usize) -> Result<(Allocation, Offer), Error> {
-        let exports = (0..self.seats.len()).any(|rank| self.is_remote(rank));
+        let exports = (0..self.placements.len()).any(|rank| self.is_remote(rank));
         let granule = if exports { IPC_GRANULE } else { 1 };
         let own = Allocation::zeroed(self.gpu, bytes.next_multiple_of(granule))?;
         let handle = if exports { own.export()? } else { [0; 64] };
@@ -169,10 +181,10 @@ impl Mesh {
         addresses.iter_mut().zip(&unused).for_each(|(to, buffer)| *to = buffer.address());
         let dropped = gather(host, &addresses)?;
         book.imported.retain(|(rank, address, _)| !dropped[*rank].contains(address));
-        self.crowd.free_dropped();
+        self.local_ranks.free_dropped();
         gather(host, &0u8)?;
         drop(unused);
-        self.crowd.free_dropped();
+        self.local_ranks.free_dropped();
         Ok(())
     }
 }

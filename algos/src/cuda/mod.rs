@@ -30,7 +30,7 @@ use self::queue::OwnedStream;
 use self::submission::Target;
 #[cfg(feature = "nccl")]
 pub(crate) use self::{
-    allocation::{Allocation, Crowd},
+    allocation::{Allocation, LocalRanks},
     queue::{Engine, pause, span},
 };
 pub(crate) use self::{
@@ -98,7 +98,7 @@ struct Cuda {
     queue: Arc<Queue>,
     monitor: Arc<Monitor>,
     /// All the ranks that are setting up together, until they have.
-    company: Mutex<Option<Arc<Host>>>,
+    connecting: Mutex<Option<Arc<Host>>>,
     /// The stream of the last op, and an event to order another stream after it.
     last: Mutex<(Stream, Event)>,
     window: Shared,
@@ -111,9 +111,14 @@ struct Cuda {
 }
 
 impl Cuda {
-    fn new(origin: Origin, host: Arc<Host>, name: &str, company: Arc<Host>) -> Result<Self, Error> {
-        let made = Self::set_up(origin, host.clone(), name, company.clone());
-        made.map_err(|error| company.fail(host.fail(error)))
+    fn new(
+        origin: Origin,
+        host: Arc<Host>,
+        name: &str,
+        connecting: Arc<Host>,
+    ) -> Result<Self, Error> {
+        let made = Self::set_up(origin, host.clone(), name, connecting.clone());
+        made.map_err(|error| connecting.fail(host.fail(error)))
     }
 
     fn set_up(
@@ -152,12 +157,12 @@ impl Cuda {
         }
         let shares_context = mesh.ranks_in_context() > 1;
         let one_context = mesh.ranks_in_context() == identity.size;
-        let (company, last) =
+        let (connecting, last) =
             (Mutex::new(Some(all)), Mutex::new((queue.stream, Event::untimed()?)));
         Ok(Self {
             queue,
             monitor,
-            company,
+            connecting,
             last,
             window,
             mesh,
@@ -310,10 +315,12 @@ impl Transport for Cuda {
     }
 
     fn attach(&self, recorder: &Communicator) -> Result<(), Error> {
-        let company = self.company.lock().take().expect("attached once");
-        self.queue.attach(recorder).map_err(|error| company.fail(self.monitor.host.fail(error)))?;
+        let connecting = self.connecting.lock().take().expect("attached once");
+        self.queue
+            .attach(recorder)
+            .map_err(|error| connecting.fail(self.monitor.host.fail(error)))?;
         // No rank may launch while another still loads or allocates, which waits for the device.
-        gather(&company, &0u8).map(drop)
+        gather(&connecting, &0u8).map(drop)
     }
 
     fn algos(&self, kind: OpKind) -> &'static [Algo] {
@@ -382,6 +389,6 @@ impl Transport for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        self.mesh.crowd.free_on_drop = self.queue.failure().is_none();
+        self.mesh.local_ranks.free_on_drop = self.queue.failure().is_none();
     }
 }

@@ -81,16 +81,16 @@ impl Drop for SharedFile {
     }
 }
 
-/// One rank's view of the file. Its ranks, called seats here, are those of the first communicator.
+/// One rank's view of the file. Its ranks are those of the first communicator.
 pub struct Arena {
     pub file: SharedFile,
     pub heap: Heap,
-    seat: u32,
+    rank: u32,
     /// Holds the bytes handed out to segments so far.
     header: MmapRaw,
     heaps_start: u64,
     heap_len: u64,
-    /// For each seat, mappings of the start of its heap. Older, shorter ones may still be in use.
+    /// For each rank, mappings of the start of its heap. Older, shorter ones may still be in use.
     windows: Box<[Mutex<Vec<MmapRaw>>]>,
 }
 
@@ -98,24 +98,24 @@ impl Arena {
     /// Where the first segment goes.
     pub const FIRST_SEGMENT: u64 = PAGE as u64;
 
-    pub fn open(file: SharedFile, seat: u32, seats: u32) -> Result<Self, Error> {
+    pub fn open(file: SharedFile, rank: u32, ranks: u32) -> Result<Self, Error> {
         let pages = |bytes: u64| bytes & !(PAGE as u64 - 1);
         let heaps_start = pages(file.len / 2);
-        let heap_len = pages(heaps_start / u64::from(seats));
+        let heap_len = pages(heaps_start / u64::from(ranks));
         if heap_len == 0 {
             return Err(too_small(&file));
         }
-        sys::lock_byte(file.fd(), seat)
+        sys::lock_byte(file.fd(), rank)
             .map_err(|error| Error::system("lock shared memory", error))?;
         let header = file.map(0, PAGE)?;
-        let heap = Heap::new(heaps_start + u64::from(seat) * heap_len, heap_len);
-        let windows = (0..seats).map(|_| Mutex::default()).collect();
-        Ok(Self { file, heap, seat, header, heaps_start, heap_len, windows })
+        let heap = Heap::new(heaps_start + u64::from(rank) * heap_len, heap_len);
+        let windows = (0..ranks).map(|_| Mutex::default()).collect();
+        Ok(Self { file, heap, rank, header, heaps_start, heap_len, windows })
     }
 
-    /// Whether the process that took this seat has gone.
-    pub fn is_vacant(&self, seat: u32) -> bool {
-        seat != self.seat && matches!(sys::byte_is_locked(self.file.fd(), seat), Ok(false))
+    /// Whether this rank's process has gone.
+    pub fn is_gone(&self, rank: u32) -> bool {
+        rank != self.rank && matches!(sys::byte_is_locked(self.file.fd(), rank), Ok(false))
     }
 
     /// The offset of `len` bytes that nobody has used.
@@ -126,13 +126,13 @@ impl Arena {
         if offset + len as u64 > self.heaps_start { Err(too_small(&self.file)) } else { Ok(offset) }
     }
 
-    /// The address here of a range of a seat's heap. It is valid as long as the arena.
-    pub fn window(&self, seat: u32, offset: u64, len: usize) -> Result<*mut u8, Error> {
+    /// The address here of a range of a rank's heap. It is valid as long as the arena.
+    pub fn window(&self, rank: u32, offset: u64, len: usize) -> Result<*mut u8, Error> {
         let end = offset as usize + len;
-        let mut windows = self.windows[seat as usize].lock();
+        let mut windows = self.windows[rank as usize].lock();
         if windows.last().is_none_or(|window| window.len() < end) {
             let len = end.next_power_of_two().max(16 << 20).min(self.heap_len as usize);
-            windows.push(self.file.map(self.heaps_start + u64::from(seat) * self.heap_len, len)?);
+            windows.push(self.file.map(self.heaps_start + u64::from(rank) * self.heap_len, len)?);
         }
         Ok(windows[windows.len() - 1].as_mut_ptr().wrapping_add(offset as usize))
     }

@@ -37,7 +37,7 @@ struct Greeting {
     taken: u32,
 }
 
-struct Meeting<'a> {
+struct Rendezvous<'a> {
     setup: &'a Setup,
     own: Greeting,
     address: SocketAddr,
@@ -59,8 +59,8 @@ pub fn meet(setup: &Setup) -> Result<Endpoint, Error> {
     let name = format!("collscope-{}-{:032x}", sys::user(), digest(&setup.rendezvous));
     let address = SocketAddr::from_abstract_name(name).expect("a short name");
     let own = Greeting { protocol: PROTOCOL, size, rank, taken: 0 };
-    let meeting = Meeting { setup, own, address, start: Instant::now() };
-    if rank == 0 { meeting.host() } else { meeting.visit() }
+    let rendezvous = Rendezvous { setup, own, address, start: Instant::now() };
+    if rank == 0 { rendezvous.host() } else { rendezvous.visit() }
 }
 
 /// FNV-1a: the same in every build, unlike the standard library's hash.
@@ -76,7 +76,7 @@ pub fn never_came(name: &str, limit: Duration, absent: Vec<u32>) -> Error {
     Error::naming(ErrorKind::Timeout, absent, message)
 }
 
-impl Meeting<'_> {
+impl Rendezvous<'_> {
     fn join(&self, file: SharedFile) -> Result<Endpoint, Error> {
         let Greeting { rank, size, .. } = self.own;
         let arena = Arc::new(Arena::open(file, rank, size)?);

@@ -28,8 +28,8 @@ pub struct Endpoint {
     /// Collectives that took a ticket but are not in the record, which numbers only the others.
     pub unrecorded: AtomicU64,
     pub arena: Arc<Arena>,
-    /// Each rank's seat in the arena.
-    pub seats: Box<[u32]>,
+    /// Each rank's number in the arena.
+    pub arena_ranks: Box<[u32]>,
     /// The global rank of each rank; empty until the ranks have met.
     pub members: Vec<u32>,
     pub name: String,
@@ -44,11 +44,11 @@ impl Endpoint {
         arena: Arc<Arena>,
         offset: u64,
         rank: usize,
-        seats: Box<[u32]>,
+        arena_ranks: Box<[u32]>,
         name: &str,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let size = seats.len();
+        let size = arena_ranks.len();
         let segment = Segment::map(&arena, offset, size)?;
         segment.member(rank).joined.store(true, Release);
         Ok(Self {
@@ -60,7 +60,7 @@ impl Endpoint {
             spare_peers: Mutex::default(),
             unrecorded: AtomicU64::new(0),
             arena,
-            seats,
+            arena_ranks,
             members: Vec::new(),
             name: name.into(),
             timeout,
@@ -95,7 +95,7 @@ impl Endpoint {
 
     /// Whether a rank's process has gone. Costs a system call.
     pub fn is_dead(&self, rank: usize) -> bool {
-        self.segment.member(rank).joined.load(Acquire) && self.arena.is_vacant(self.seats[rank])
+        self.segment.member(rank).joined.load(Acquire) && self.arena.is_gone(self.arena_ranks[rank])
     }
 
     /// A buffer that a rank has offered, by its place in that rank's heap.
@@ -103,7 +103,7 @@ impl Endpoint {
         if len == 0 {
             return Ok(Span::EMPTY);
         }
-        let start = self.arena.window(self.seats[rank], offset, len)?;
+        let start = self.arena.window(self.arena_ranks[rank], offset, len)?;
         // SAFETY: it stays mapped as long as the arena, and its owner lends it for the op.
         Ok(unsafe { Span::new(start, len) })
     }

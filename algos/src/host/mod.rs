@@ -50,7 +50,7 @@ pub(crate) const MAX_RANKS: usize = 64;
 /// Beside a signature: the slot says where the rank's buffers are, and holds no data.
 const SHARED: u64 = 1 << 63;
 
-/// Below this many bytes, staging costs less than the second meeting that sharing needs.
+/// Below this many bytes, staging costs less than the second barrier that sharing needs.
 const SHARE_FROM: usize = 16 << 10;
 
 pub(crate) struct Host {
@@ -72,7 +72,7 @@ struct Introduction {
 /// What each rank asks of a split.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Wish {
+struct SplitArgs {
     /// Negative for none.
     color: i64,
     key: i64,
@@ -269,9 +269,9 @@ impl Transport for Host {
         key: i64,
     ) -> Result<Option<Arc<dyn Transport>>, Error> {
         let (end, color) = (&*self.end, color.map_or(-1, i64::from));
-        let wishes = exchange(end, &Wish { color, key }, Purpose::Split)?;
-        let mut ranks: Vec<usize> = (0..end.size).filter(|&r| wishes[r].color == color).collect();
-        ranks.sort_by_key(|&rank| wishes[rank].key);
+        let all = exchange(end, &SplitArgs { color, key }, Purpose::Split)?;
+        let mut ranks: Vec<usize> = (0..end.size).filter(|&r| all[r].color == color).collect();
+        ranks.sort_by_key(|&rank| all[rank].key);
         let leads = color >= 0 && ranks[0] == end.rank;
         let offset = if leads { Segment::reserve(&end.arena, ranks.len()) } else { Ok(0) };
         let offset = offset.map_err(|error| end.fail(&error))?;
@@ -280,9 +280,10 @@ impl Transport for Host {
             return Ok(None);
         }
         let rank = ranks.iter().position(|&rank| rank == end.rank).expect("it has its own color");
-        let seats = ranks.iter().map(|&rank| end.seats[rank]).collect();
+        let arena_ranks = ranks.iter().map(|&rank| end.arena_ranks[rank]).collect();
         let name = if name.is_empty() { format!("{}/{color}", end.name) } else { name.into() };
-        let mut child = Endpoint::join(end.arena.clone(), offset, rank, seats, &name, end.timeout)?;
+        let mut child =
+            Endpoint::join(end.arena.clone(), offset, rank, arena_ranks, &name, end.timeout)?;
         child.pace.crowded = end.pace.crowded;
         let mut id = DefaultHasher::new();
         (self.id, offset).hash(&mut id);

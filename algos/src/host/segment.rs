@@ -57,12 +57,12 @@ impl Cutoff {
 
 /// Keeps one rank's ops of one kind in order: each takes a ticket and waits for its turn.
 #[repr(C)]
-pub struct Lane {
+pub struct Sequence {
     pub issued: AtomicU64,
     pub finished: AtomicU64,
-    /// The steps that this rank is done with. On a sender's lane, those that it has posted.
+    /// The steps that this rank is done with. On a sender's sequence, those that it has posted.
     pub steps: AtomicU64,
-    /// On a receiver's lane, one more than the first step of the last message that it accepted.
+    /// On a receiver's sequence, one more than the first step of the last message that it accepted.
     pub accepted: AtomicU64,
 }
 
@@ -79,7 +79,7 @@ pub struct Common {
 pub struct Member {
     /// Rung whenever this rank advances anything that another may wait for.
     pub bell: Apart<Bell>,
-    pub collectives: Apart<Lane>,
+    pub collectives: Apart<Sequence>,
     /// When a waiting op last showed that it is not frozen, in microseconds.
     pub heartbeat: AtomicU64,
     pub joined: AtomicBool,
@@ -101,8 +101,8 @@ pub struct Cause {
 /// The sends from one rank to another.
 #[repr(C)]
 pub struct Channel {
-    pub sends: Apart<Lane>,
-    pub receives: Apart<Lane>,
+    pub sends: Apart<Sequence>,
+    pub receives: Apart<Sequence>,
     pub cutoff: Cutoff,
 }
 

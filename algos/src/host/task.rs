@@ -12,7 +12,7 @@ use collscope_model::{DType, OpKind, Phase, ReduceOp, WorkResult};
 use collscope_profiler::ActiveOp;
 
 use super::endpoint::Endpoint;
-use super::segment::{Channel, Lane};
+use super::segment::{Channel, Sequence};
 use super::signature::Signature;
 use super::simd::Span;
 use super::wait::Goal;
@@ -74,7 +74,7 @@ impl Args {
     }
 }
 
-/// An op's place in its lane.
+/// An op's place in its sequence.
 #[derive(Clone, Copy)]
 pub struct Ticket {
     pub number: u64,
@@ -95,7 +95,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn lane(&self, args: &Args) -> &Lane {
+    fn sequence(&self, args: &Args) -> &Sequence {
         match args.kind {
             OpKind::Send => &self.segment.channel(self.rank, args.peer).sends,
             OpKind::Recv => &self.segment.channel(args.peer, self.rank).receives,
@@ -105,7 +105,7 @@ impl Endpoint {
 
     #[inline]
     pub fn take_ticket(&self, args: &Args) -> Ticket {
-        let number = self.lane(args).issued.fetch_add(1, SeqCst);
+        let number = self.sequence(args).issued.fetch_add(1, SeqCst);
         Ticket { number, void: self.me().stopped.load(SeqCst), posted: false }
     }
 }
@@ -154,11 +154,11 @@ impl<'a> Task<'a> {
 
     /// The whole op. Its outcome, or the reason to abandon it, goes to [`end`](Self::end).
     pub async fn run(&self) -> Result<(), Error> {
-        let (lane, bell) = (self.end.lane(&self.args), &*self.end.me().bell);
+        let (sequence, bell) = (self.end.sequence(&self.args), &*self.end.me().bell);
         if !self.ticket.posted && self.is_cut_off() {
             return Err(self.first_cause());
         }
-        let turn = Goal { counter: &lane.finished, target: self.ticket.number, bell };
+        let turn = Goal { counter: &sequence.finished, target: self.ticket.number, bell };
         let queued = !self.alone || !turn.is_met();
         self.wait(turn, self.end.rank).await;
         // This reads the clock, and an op that is not told runs from its begin.
@@ -170,7 +170,7 @@ impl<'a> Task<'a> {
             OpKind::Recv => transfer::receive(self).await?,
             _ => collective::run(self).await?,
         }
-        lane.finished.store(self.ticket.number + 1, Release);
+        sequence.finished.store(self.ticket.number + 1, Release);
         self.end.ring();
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::{mem, ptr};
 use collscope_model::text;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
-use super::progress::Patience;
+use super::progress::Backoff;
 use super::runtime::{self, Runtime, check};
 use crate::id::random_id;
 use crate::transport::{Identity, Setup};
@@ -62,8 +62,8 @@ impl Communicator {
             blocking: setup.blocking_mpi,
             connect_timeout: setup.connect_timeout,
         };
-        comm.handle = *comm.meet("connect", Box::new(null), |duplicate, request| {
-            // SAFETY: the builder's caller vouches for the parent, and `meet` keeps the box.
+        comm.handle = *comm.run_in_time("connect", Box::new(null), |duplicate, request| {
+            // SAFETY: the builder's caller vouches for the parent, and `run_in_time` keeps the box.
             unsafe { ffi::MPI_Comm_idup(parent, &mut **duplicate, request) }
         })?;
         let turn = runtime.enter()?;
@@ -115,9 +115,9 @@ impl Communicator {
     /// Every rank's numbers. It leaves no record.
     fn exchange<const N: usize>(&self, why: &str, mine: [u64; N]) -> Result<Vec<[u64; N]>, Error> {
         let buffers = (Box::new(mine), vec![[0; N]; self.identity.size as usize]);
-        let (_, all) = self.meet(why, buffers, |(mine, all), request| {
+        let (_, all) = self.run_in_time(why, buffers, |(mine, all), request| {
             let (mine, all, n) = (mine.as_ptr().cast(), all.as_mut_ptr().cast(), N as c_int);
-            // SAFETY: the buffers have these sizes, and `meet` keeps them.
+            // SAFETY: the buffers have these sizes, and `run_in_time` keeps them.
             unsafe {
                 let word = ffi::RSMPI_UINT64_T;
                 ffi::MPI_Iallgather(mine, n, word, all, n, word, self.handle, request)
@@ -127,7 +127,7 @@ impl Communicator {
     }
 
     /// Posts a call on heap `memory`, and gives that back only if the call ends in time.
-    fn meet<T>(
+    fn run_in_time<T>(
         &self,
         why: &str,
         memory: T,
@@ -139,8 +139,8 @@ impl Communicator {
         let turn = self.runtime.enter()?;
         check(why, post(&mut memory, &mut request))?;
         drop(turn);
-        let mut patience = Patience::new();
-        while patience.waited() < self.connect_timeout {
+        let mut backoff = Backoff::new();
+        while backoff.waited() < self.connect_timeout {
             let (turn, mut done) = (self.runtime.enter()?, 0);
             // SAFETY: the request is live.
             check(why, unsafe { ffi::MPI_Test(&mut request, &mut done, ignore) })?;
@@ -148,7 +148,7 @@ impl Communicator {
             if done != 0 {
                 return Ok(mem::ManuallyDrop::into_inner(memory));
             }
-            patience.wait();
+            backoff.wait();
         }
         runtime::forgo_finalize();
         let (size, name) = (self.identity.size, &self.name);

@@ -1,12 +1,12 @@
 //! The `mpi` backend: one non-blocking MPI call for each op, polled until its timeout.
 //!
 //! MPI cannot cancel a call, so one that is given up keeps all the memory it was shown, for ever.
-//! It is therefore shown only memory that can be kept: see [`flight`].
+//! It is therefore shown only memory that can be kept: see [`posted`].
 
 mod communicator;
-mod flight;
 mod memory;
 mod post;
+mod posted;
 mod progress;
 mod runtime;
 mod types;
@@ -19,9 +19,9 @@ use parking_lot::Mutex;
 use crate::transport::{Completion, Identity, Memory, Request, Setup, Transport, downcast};
 use crate::{Algo, Error};
 use communicator::Communicator;
-use flight::{Flight, Manner};
 use memory::{Block, Pool};
-use progress::{Background, Patience};
+use posted::{Manner, PostedCall};
+use progress::{Background, Backoff};
 
 pub(crate) fn connect(setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
     Ok(Mpi::over(Communicator::connect(setup)?))
@@ -76,14 +76,15 @@ impl Transport for Mpi {
 
     fn run(&self, request: &Request<'_>) -> Result<(), Error> {
         if self.link.comm.blocking && !request.kind.is_p2p() {
-            return Flight::depart(&self.link, request, Manner::Blocking).map(|mut it| it.arrive());
+            return PostedCall::begin(&self.link, request, Manner::Blocking)
+                .map(|mut it| it.finish());
         }
-        let mut flight = Flight::depart(&self.link, request, Manner::Polled)?;
-        let mut patience = Patience::new();
+        let mut posted = PostedCall::begin(&self.link, request, Manner::Polled)?;
+        let mut backoff = Backoff::new();
         loop {
-            match flight.poll(patience.now()) {
+            match posted.poll(backoff.now()) {
                 Some(outcome) => return outcome,
-                None => patience.wait(),
+                None => backoff.wait(),
             }
         }
     }
@@ -94,28 +95,28 @@ impl Transport for Mpi {
             self.refuse(request, &error);
             return done.finish(Err(error));
         }
-        match Flight::depart(&self.link, request, Manner::Owning) {
-            Ok(flight) => self.background.add(flight, done),
+        match PostedCall::begin(&self.link, request, Manner::Owning) {
+            Ok(posted) => self.background.add(posted, done),
             Err(error) => done.finish(Err(error)),
         }
     }
 
     fn run_group(&self, calls: &[(&dyn Transport, Request<'_>)]) -> Result<(), Error> {
-        let (mut flights, mut failure) = (Vec::with_capacity(calls.len()), None);
+        let (mut posted_calls, mut failure) = (Vec::with_capacity(calls.len()), None);
         for (transport, request) in calls {
-            match Flight::depart(&downcast::<Self>(*transport).link, request, Manner::Polled) {
-                Ok(flight) => flights.push(flight),
+            match PostedCall::begin(&downcast::<Self>(*transport).link, request, Manner::Polled) {
+                Ok(posted) => posted_calls.push(posted),
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
-        let mut patience = Patience::new();
-        while !flights.is_empty() {
-            flights.retain_mut(|flight| {
-                let Some(outcome) = flight.poll(patience.now()) else { return true };
+        let mut backoff = Backoff::new();
+        while !posted_calls.is_empty() {
+            posted_calls.retain_mut(|posted| {
+                let Some(outcome) = posted.poll(backoff.now()) else { return true };
                 failure = failure.take().or(outcome.err());
                 false
             });
-            patience.wait();
+            backoff.wait();
         }
         failure.map_or(Ok(()), Err)
     }

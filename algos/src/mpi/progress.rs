@@ -6,7 +6,7 @@ use std::{mem, thread};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::flight::Flight;
+use super::posted::PostedCall;
 use crate::Error;
 use crate::transport::Completion;
 
@@ -18,13 +18,13 @@ const NAP: Duration = Duration::from_micros(50);
 const POLLS_PER_CLOCK_READ: u32 = 16;
 
 /// The pauses between polls, which grow as the wait does.
-pub(super) struct Patience {
+pub(super) struct Backoff {
     since: Instant,
     now: Instant,
     polls: u32,
 }
 
-impl Patience {
+impl Backoff {
     pub fn new() -> Self {
         let now = Instant::now();
         Self { since: now, now, polls: 0 }
@@ -65,7 +65,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    new: Vec<(Flight, Completion)>,
+    new: Vec<(PostedCall, Completion)>,
     unfinished: usize,
     running: bool,
 }
@@ -82,9 +82,9 @@ impl Background {
         Ok(())
     }
 
-    pub fn add(&self, flight: Flight, done: Completion) {
+    pub fn add(&self, posted: PostedCall, done: Completion) {
         let mut state = self.0.state.lock();
-        state.new.push((flight, done));
+        state.new.push((posted, done));
         state.unfinished += 1;
         self.0.changed.notify_all();
     }
@@ -103,7 +103,7 @@ impl Background {
 
 impl Shared {
     fn serve(&self) {
-        let (mut calls, mut patience) = (Vec::new(), Patience::new());
+        let (mut calls, mut backoff) = (Vec::new(), Backoff::new());
         loop {
             let mut state = self.state.lock();
             self.changed.wait_while(&mut state, |state| state.running && state.unfinished == 0);
@@ -112,23 +112,23 @@ impl Shared {
             }
             if !state.new.is_empty() {
                 calls.append(&mut state.new);
-                patience = Patience::new();
+                backoff = Backoff::new();
             }
             drop(state);
             let mut index = 0;
             while index < calls.len() {
-                match calls[index].0.poll(patience.now()) {
+                match calls[index].0.poll(backoff.now()) {
                     Some(outcome) => self.end(calls.remove(index), outcome),
                     None => index += 1,
                 }
             }
-            patience.wait();
+            backoff.wait();
         }
     }
 
-    fn end(&self, (flight, done): (Flight, Completion), outcome: Result<(), Error>) {
-        let held = flight.holds_memory();
-        drop(flight);
+    fn end(&self, (posted, done): (PostedCall, Completion), outcome: Result<(), Error>) {
+        let held = posted.holds_memory();
+        drop(posted);
         match outcome {
             Err(error) if held => {
                 done.fail_early(error);

@@ -18,7 +18,7 @@ use zerocopy::IntoBytes;
 use self::calls::{Caller, is_native};
 use self::handle::{Deadline, Handle};
 pub(crate) use self::library::Library;
-use crate::cuda::{Allocation, Crowd, DeviceMemory, Engine, Gpu, Queue, Submission, span};
+use crate::cuda::{Allocation, DeviceMemory, Engine, Gpu, LocalRanks, Queue, Submission, span};
 use crate::transport::{Completion, Identity, Memory, Place, Request, Setup, Transport, downcast};
 use crate::{Algo, Backend, Comm, Error, ErrorKind};
 
@@ -36,8 +36,8 @@ pub(crate) fn connect(setup: &Setup) -> Result<Arc<dyn Transport>, Error> {
     let (library, (rank, size)) = (Library::get()?, setup.place()?);
     let id = rendezvous::unique_id(library, setup)?;
     let global_rank = setup.global_rank.unwrap_or(rank);
-    let crowd = if setup.threads { size } else { 1 };
-    let origin = Origin { gpu, crowd, stream: setup.stream, timeout: setup.connect_timeout };
+    let local_ranks = if setup.threads { size } else { 1 };
+    let origin = Origin { gpu, local_ranks, stream: setup.stream, timeout: setup.connect_timeout };
     let (handle, members) = origin.set_up(&setup.name, |deadline| {
         let handle = Handle::connect(gpu, id, (rank, size), deadline)?;
         let members = gather(&handle, size, [global_rank.into()], deadline)?;
@@ -88,7 +88,7 @@ fn gather<const N: usize>(
 #[derive(Clone, Copy)]
 struct Origin {
     gpu: &'static Gpu,
-    crowd: u32,
+    local_ranks: u32,
     stream: Option<u64>,
     timeout: Duration,
 }
@@ -110,7 +110,7 @@ struct Nccl {
     queue: Arc<Queue>,
     handle: Arc<Handle>,
     barrier_word: Allocation,
-    crowd: Crowd,
+    local_ranks: LocalRanks,
     origin: Origin,
     identity: Identity,
     splits: AtomicU64,
@@ -125,13 +125,14 @@ impl Nccl {
         rank: u32,
         members: Vec<u32>,
     ) -> Result<Arc<dyn Transport>, Error> {
-        let (gpu, crowd, handle) = (origin.gpu, Crowd::join(origin.crowd), Arc::new(handle));
+        let (gpu, local_ranks, handle) =
+            (origin.gpu, LocalRanks::join(origin.local_ranks), Arc::new(handle));
         let queue = Queue::new(gpu, name, origin.stream, handle.clone())?;
         let (device, stream) = (Some(gpu.ordinal), Some(queue.stream.raw() as u64));
         let size = members.len() as u32;
         let identity = Identity { id, rank, size, device, members: Some(members), stream };
         let (barrier_word, splits) = (Allocation::zeroed(gpu, 4)?, AtomicU64::new(0));
-        Ok(Arc::new(Self { queue, handle, barrier_word, crowd, origin, identity, splits }))
+        Ok(Arc::new(Self { queue, handle, barrier_word, local_ranks, origin, identity, splits }))
     }
 
     fn begin(
@@ -253,8 +254,8 @@ impl Transport for Nccl {
     }
 
     fn alloc(&self, bytes: usize) -> Result<Arc<dyn Memory>, Error> {
-        if self.origin.crowd == 1 {
-            self.crowd.free_dropped();
+        if self.origin.local_ranks == 1 {
+            self.local_ranks.free_dropped();
         }
         let allocation = Arc::new(Allocation::zeroed(self.origin.gpu, bytes)?);
         Ok(Arc::new(DeviceMemory::new(&self.queue, allocation, None)))
@@ -276,10 +277,10 @@ impl Transport for Nccl {
         let Identity { id, rank, size, .. } = self.identity;
         let color = color.map(i64::from);
         let part = self.origin.set_up(name, |deadline| {
-            let wishes = gather(&self.handle, size, [color.unwrap_or(-1), key], deadline)?;
+            let all = gather(&self.handle, size, [color.unwrap_or(-1), key], deadline)?;
             let mut ranks: Vec<_> =
-                (0..size).filter(|&r| Some(wishes[r as usize][0]) == color).collect();
-            ranks.sort_by_key(|&rank| wishes[rank as usize][1]);
+                (0..size).filter(|&r| Some(all[r as usize][0]) == color).collect();
+            ranks.sort_by_key(|&rank| all[rank as usize][1]);
             // NCCL's colors and keys are narrower than ours, so it gets the outcome instead.
             let new_rank = ranks.iter().position(|&member| member == rank).unwrap_or(0) as u32;
             let part = self.handle.split(ranks.first().copied(), new_rank, deadline)?;
@@ -308,6 +309,6 @@ impl Transport for Nccl {
 
 impl Drop for Nccl {
     fn drop(&mut self) {
-        self.crowd.free_on_drop = self.queue.failure().is_none();
+        self.local_ranks.free_on_drop = self.queue.failure().is_none();
     }
 }

@@ -1,6 +1,5 @@
 //! `collscope export`.
 
-pub mod file;
 mod torch;
 
 use std::path::PathBuf;
@@ -16,7 +15,7 @@ use collscope_model::job::History;
 
 use crate::input::{self, Options};
 use crate::output::Exit;
-use crate::report::follow;
+use crate::{follow, output_file};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -92,7 +91,7 @@ pub fn run(args: Args) -> Result<Exit> {
             "the input holds only some of the job's calls; COLLSCOPE_CALL_LOG=true keeps them all"
         );
     }
-    if !file::is_stdout(&args.out) {
+    if !output_file::is_stdout(&args.out) {
         log::info!("wrote {}", args.out.display());
     }
     Ok(Exit::Done)
@@ -100,7 +99,7 @@ pub fn run(args: Args) -> Result<Exit> {
 
 /// Outlives the job, so that one exporter serves every run that writes to the folder.
 fn refresh(args: &Args, options: &Options) -> Result<Exit> {
-    ensure!(!file::is_stdout(&args.out), "--watch replaces a file: give --out its path");
+    ensure!(!output_file::is_stdout(&args.out), "--watch replaces a file: give --out its path");
     write(args, follow::first_records(&args.paths, options)?, None)?;
     log::info!("wrote {}; refreshing it until interrupted", args.out.display());
     let mut trouble = None;
@@ -135,7 +134,7 @@ fn window(args: &Args, job: &Job) -> Result<Option<(u64, u64)>> {
 
 /// With `large`, the job only gives an overview. Says whether the input had every call.
 fn write(args: &Args, job: Job, large: Option<&LargeRun>) -> Result<bool> {
-    file::spare_inputs(&args.out, &args.paths, &job)?;
+    output_file::spare_inputs(&args.out, &args.paths, &job)?;
     let window = window(args, &job)?;
     let mut has_all_calls = true;
     let mut selected = |job: Job| {
@@ -154,14 +153,16 @@ fn write(args: &Args, job: Job, large: Option<&LargeRun>) -> Result<bool> {
     let parts = large.map(|run| run.parts(&ranks).map(selected));
     match (args.format, parts) {
         (Format::Perfetto, Some(parts)) => {
-            file::write(&args.out, |out| perfetto::write_parts(&job, parts, out))
+            output_file::write(&args.out, |out| perfetto::write_parts(&job, parts, out))
         }
-        (Format::Perfetto, None) => file::write(&args.out, |out| perfetto::write(&job, out)),
+        (Format::Perfetto, None) => output_file::write(&args.out, |out| perfetto::write(&job, out)),
         (Format::Jsonl, Some(mut parts)) => {
-            file::write(&args.out, |out| parts.try_for_each(|part| jsonl::write(&part, out)))
+            output_file::write(&args.out, |out| parts.try_for_each(|part| jsonl::write(&part, out)))
         }
-        (Format::Jsonl, None) => file::write(&args.out, |out| jsonl::write(&job, out)),
-        (Format::Prometheus, _) => file::write(&args.out, |out| prometheus::write(&job, out)),
+        (Format::Jsonl, None) => output_file::write(&args.out, |out| jsonl::write(&job, out)),
+        (Format::Prometheus, _) => {
+            output_file::write(&args.out, |out| prometheus::write(&job, out))
+        }
         (Format::Torch, _) => torch::write(&job, &args.out),
     }?;
     Ok(has_all_calls)

@@ -8,11 +8,14 @@ use anyhow::{Context, Result, ensure};
 use collscope_formats::export::torch::{Dumps, FILE_PREFIX, is_exported};
 use collscope_model::Job;
 
-use super::file;
+use crate::output_file;
 
 pub fn write(job: &Job, folder: &Path) -> Result<()> {
     let shown = folder.display();
-    ensure!(!file::is_stdout(folder), "--format torch writes a file per rank: give --out a folder");
+    ensure!(
+        !output_file::is_stdout(folder),
+        "--format torch writes a file per rank: give --out a folder"
+    );
     ensure!(folder.is_dir() || !folder.exists(), "cannot write to {shown}: it is not a folder");
     fs::create_dir_all(folder).with_context(|| format!("cannot create {shown}"))?;
     let earlier = earlier_export(folder)?;
@@ -21,7 +24,7 @@ pub fn write(job: &Job, folder: &Path) -> Result<()> {
     let mut written = Vec::new();
     for rank in job.ranks() {
         let path = folder.join(format!("{FILE_PREFIX}{}", rank.rank));
-        file::write(&path, |out| out.write_all(&dumps.pickle(rank)))?;
+        output_file::write(&path, |out| out.write_all(&dumps.pickle(rank)))?;
         written.push(path);
     }
     // torchfrtrace would take a larger job's leftovers for ranks of this one.

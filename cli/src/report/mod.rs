@@ -1,6 +1,5 @@
 //! `collscope report`.
 
-pub mod follow;
 mod watch;
 
 use std::io::Write;
@@ -11,9 +10,9 @@ use anyhow::{Result, ensure};
 use collscope_model::Job;
 use collscope_report::{View, html, json, text};
 
-use crate::export::file;
 use crate::input::{self, Options};
 use crate::output::{self, Exit};
+use crate::{follow, output_file};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -50,13 +49,13 @@ pub fn run(args: Args) -> Result<Exit> {
         watch::run(&args.paths, args.interval)?;
         return Ok(Exit::Done);
     }
-    let page_on_stdout = args.html.as_deref().is_some_and(file::is_stdout);
+    let page_on_stdout = args.html.as_deref().is_some_and(output_file::is_stdout);
     ensure!(!(page_on_stdout && args.json), "--json needs standard output: give --html a file");
     let job = input::load(&args.paths, &args.run.pick(Options::for_summary()))?;
     let view = View::new(&job);
     if let Some(path) = &args.html {
-        file::spare_inputs(path, &args.paths, &job)?;
-        file::write(path, |out| out.write_all(html::render(&view).as_bytes()))?;
+        output_file::spare_inputs(path, &args.paths, &job)?;
+        output_file::write(path, |out| out.write_all(html::render(&view).as_bytes()))?;
         if !page_on_stdout {
             log::info!("wrote {}", path.display());
         }

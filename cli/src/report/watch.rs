@@ -10,7 +10,7 @@ use collscope_report::View;
 use collscope_report::watch::{Baseline, Size, frame};
 use console::Term;
 
-use super::follow::first_records;
+use crate::follow::first_records;
 use crate::input::{self, Options};
 
 /// The size of a frame that goes to a file or a pipe.

@@ -18,11 +18,10 @@ use super::begin::{BeginState, extra};
 use super::builder::Options;
 use super::trouble::Trouble;
 use crate::clock::Clock;
-use crate::files::WarnOnce;
 use crate::op::Traces;
 use crate::process::{ForkGeneration, thread_id};
 use crate::recorder::Recorder;
-use crate::say::error;
+use crate::say::{WarnOnce, error};
 use crate::shared::Shared;
 use crate::spin::SpinLock;
 use crate::store::{Destroyed, Store, disk};
@@ -314,7 +313,8 @@ impl CommState {
 
 impl Drop for CommState {
     fn drop(&mut self) {
-        let destroyed = Destroyed::new(self.section, self.view, &self.info);
+        let destroyed =
+            Destroyed::new(self.section, self.view, &self.info.library, self.info.name.as_deref());
         match self.annex {
             None => self.recorder.store.retire(destroyed),
             Some(_) => self.recorder.store.keep_counts_of(&destroyed),

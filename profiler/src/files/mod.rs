@@ -5,7 +5,6 @@ mod pipe;
 mod requests;
 mod snapshots;
 
-use std::fmt::Arguments;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -19,25 +18,13 @@ pub(crate) use snapshots::beat;
 
 use crate::Config;
 use crate::recorder::{ANCHOR_PERIOD, Recorder};
-use crate::say::{error, warning};
+use crate::say::{WarnOnce, error};
 use crate::shared::Shared;
 use crate::stacks::{Crash, Reason, StackTaker};
 use crate::store::Tampering;
 use crate::threads::catch;
 
 const PERIOD: Duration = Duration::from_millis(100);
-
-/// Trouble with the disk gets one warning, not one for each file and attempt.
-#[derive(Default)]
-pub(crate) struct WarnOnce(AtomicBool);
-
-impl WarnOnce {
-    pub fn warn(&self, message: Arguments<'_>) {
-        if !self.0.swap(true, Relaxed) {
-            warning!("{message}");
-        }
-    }
-}
 
 pub(crate) struct Files {
     recorder: Arc<Recorder>,

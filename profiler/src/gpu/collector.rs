@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::GpuError;
-use super::flights::Flights;
+use super::pending::PendingOps;
 use super::timer::Shared;
 use crate::Communicator;
 use crate::say::error;
@@ -83,12 +83,12 @@ fn run() {
                 (false, busy) => _ = WAKE.wait_for(&mut state, if busy { BUSY } else { IDLE }),
             }
         }
-        timers.extend(state.arrivals.drain(..).map(|(comm, shared)| Flights::new(comm, shared)));
+        timers.extend(state.arrivals.drain(..).map(|(comm, shared)| PendingOps::new(comm, shared)));
         let pass = state.asked;
         drop(state);
 
-        timers.retain_mut(|flights: &mut Flights| {
-            match catch(|| flights.collect()) {
+        timers.retain_mut(|pending: &mut PendingOps| {
+            match catch(|| pending.collect()) {
                 Ok(true) => last_busy = Instant::now(),
                 Ok(false) => {}
                 Err(panic) => {
@@ -96,7 +96,7 @@ fn run() {
                     return false;
                 }
             }
-            !flights.is_over()
+            !pending.is_over()
         });
         STATE.lock().served = pass;
         SERVED.notify_all();

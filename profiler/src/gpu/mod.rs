@@ -10,11 +10,11 @@ mod device;
 #[doc(hidden)]
 pub mod driver;
 mod error;
-mod flights;
 mod inbox;
 mod log;
 mod measure;
 mod open;
+mod pending;
 mod saved;
 mod timer;
 

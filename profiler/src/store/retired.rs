@@ -6,9 +6,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::AtomicU64;
 
-use collscope_record::layout::CommView;
-
-use crate::CommInfo;
+use collscope_record::layout::{CommView, Wire};
 
 /// How many of the oldest are searched for one that has an heir of its own kind.
 const SEARCHED: usize = 128;
@@ -22,10 +20,15 @@ pub(crate) struct Destroyed {
 }
 
 impl Destroyed {
-    pub fn new(section: &'static [AtomicU64], view: CommView<'static>, info: &CommInfo) -> Self {
+    pub fn new(
+        section: &'static [AtomicU64],
+        view: CommView<'static>,
+        library: &str,
+        name: Option<&str>,
+    ) -> Self {
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        let owner = (&info.library, info.global_rank);
-        let kinds = [hasher.hash_one((owner, &info.name, info.size)), hasher.hash_one(owner)];
+        let owner = (library, view.header.global_rank.get());
+        let kinds = [hasher.hash_one((owner, name, view.size())), hasher.hash_one(owner)];
         Self { section, view, kinds }
     }
 }

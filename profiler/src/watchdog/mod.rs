@@ -16,17 +16,15 @@ use collscope_record::reader::unix_now_ns;
 pub(crate) use history::History;
 pub(crate) use watch::Watch;
 
-use crate::recorder::ANCHOR_PERIOD;
+use crate::recorder::{ANCHOR_PERIOD, HEARTBEAT_PERIOD};
 use crate::shared::{Deadline, Shared};
 use crate::threads::catch;
-
-pub(crate) const PERIOD: Duration = Duration::from_millis(50);
 
 pub(crate) fn run(shared: &Arc<Shared>) {
     let mut anchored = Instant::now();
     let mut panicked: Option<Instant> = None;
     while !shared.is_closing() {
-        std::thread::park_timeout(PERIOD);
+        std::thread::park_timeout(HEARTBEAT_PERIOD);
         if let Err(panic) = catch(|| patrol(shared, Polling::On))
             && panicked
                 .replace(Instant::now())
@@ -56,13 +54,13 @@ pub(crate) fn patrol(shared: &Arc<Shared>, polling: Polling) {
     let (recorder, now) = (&shared.recorder, unix_now_ns());
     recorder.store.beat(now);
     if let Some(log) = recorder.call_log.as_ref().filter(|log| log.is_mapped()) {
-        log.beat(now, PERIOD.as_nanos() as u64);
+        log.beat(now, HEARTBEAT_PERIOD.as_nanos() as u64);
     }
     // The library's callback may register or drop a communicator, so the list is not locked.
     if polling == Polling::On {
         shared.comms().iter().for_each(|state| state.poll_errors());
     }
-    recorder.history.lock().look(&shared.comms());
+    shared.history.lock().look(&shared.comms());
     let mut incidents = Vec::new();
     shared.watches.lock().retain_mut(|watch| {
         let closed = watch.state.is_closed();

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::contents::{Draft, Filling, Limits, Places};
-use super::seats::{Seat, seats};
+use super::ranks::{RankSource, rank_sources};
 use super::{CommFacts, LoadOptions, Process, consensus, parallel};
 use crate::layout::FileKind;
 use collscope_model::job::{
@@ -32,25 +32,27 @@ pub(super) fn assemble(
     if let Some(id) = run.iter().find_map(|process| process.run_id.as_deref()) {
         job.set_run_id(id);
     }
-    let mut seats = seats(run);
-    let limits = fit_budget(&mut seats, run.len(), options, job);
+    let mut sources = rank_sources(run);
+    let limits = fit_budget(&mut sources, run.len(), options, job);
     let comms = run.iter().flat_map(|process| &process.comms);
-    let known =
-        comms.map(|comm| comm.size).chain(seats.iter().filter_map(|seat| Some(seat.rank? + 1)));
+    let known = comms
+        .map(|comm| comm.size)
+        .chain(sources.iter().filter_map(|source| Some(source.rank? + 1)));
     let mut spare_ranks = known.max().unwrap_or(0)..;
-    let identity = |seat: &Seat<'_>| run[seat.processes[0]].identity();
+    let identity = |source: &RankSource<'_>| run[source.processes[0]].identity();
     let mut outlines = Vec::new();
-    for seats in seats.chunk_by(|a, b| identity(a) == identity(b)) {
+    for sources in sources.chunk_by(|a, b| identity(a) == identity(b)) {
         let mut outline = Outline::default();
-        for seat in seats {
-            let number = seat.rank.or_else(|| spare_ranks.next()).unwrap_or(MAX_RANKS);
-            outline.add_seat(run, seat, number, job);
+        for source in sources {
+            let number = source.rank.or_else(|| spare_ranks.next()).unwrap_or(MAX_RANKS);
+            outline.add_rank(run, source, number, job);
         }
         outlines.push(outline);
     }
-    let seated: FxHashSet<&usize> = seats.iter().flat_map(|seat| &seat.processes).collect();
+    let with_rank: FxHashSet<&usize> =
+        sources.iter().flat_map(|source| &source.processes).collect();
     for (index, process) in run.iter().enumerate() {
-        if !seated.contains(&index) && (process.damage.is_some() || process.comms_left_out > 0) {
+        if !with_rank.contains(&index) && (process.damage.is_some() || process.comms_left_out > 0) {
             job.add_unattributed_file();
         }
     }
@@ -83,7 +85,7 @@ pub(super) fn assemble(
 
 /// How much to read of each file. Leaves out quiet communicators if the budget demands it.
 fn fit_budget(
-    seats: &mut [Seat<'_>],
+    sources: &mut [RankSource<'_>],
     processes: usize,
     options: &LoadOptions,
     job: &mut JobBuilder,
@@ -91,28 +93,30 @@ fn fit_budget(
     let wanted = options.last_ops.unwrap_or(usize::MAX);
     let all = Limits { last_ops: wanted, peer_counts: usize::MAX, rows: true, tight: false };
     let Some(budget) = options.op_budget.or(options.max_ops) else { return all };
-    let ops = |seats: &[Seat<'_>], each: usize| {
-        let comms = seats.iter().flat_map(|seat| &seat.comms);
+    let ops = |sources: &[RankSource<'_>], each: usize| {
+        let comms = sources.iter().flat_map(|source| &source.comms);
         comms.fold(0, |sum: usize, (_, comm)| sum.saturating_add(comm.ops_held.min(each)))
     };
-    let tight = ops(seats, wanted) > budget;
+    let tight = ops(sources, wanted) > budget;
     if tight && options.op_budget.is_some() {
-        let comms = seats.iter().flat_map(|seat| &seat.comms).map(|&(_, comm)| comm);
+        let comms = sources.iter().flat_map(|source| &source.comms).map(|&(_, comm)| comm);
         let busy: FxHashSet<u64> =
             comms.filter(|comm| comm.unfinished).map(|comm| comm.id).collect();
-        seats.iter_mut().for_each(|seat| seat.comms.retain(|(_, comm)| busy.contains(&comm.id)));
+        sources
+            .iter_mut()
+            .for_each(|source| source.comms.retain(|(_, comm)| busy.contains(&comm.id)));
     }
     let mut last_ops = wanted;
-    if ops(seats, wanted) > budget {
+    if ops(sources, wanted) > budget {
         last_ops = 1;
         for bit in (0..32).rev().map(|bit| 1 << bit) {
-            last_ops += if ops(seats, last_ops + bit) <= budget { bit } else { 0 };
+            last_ops += if ops(sources, last_ops + bit) <= budget { bit } else { 0 };
         }
         if options.op_budget.is_none() && !options.headers_only {
             job.warn(format!(
                 "the rings hold {} ops, so of each only the last {last_ops} and the unfinished \
                  ones were read",
-                ops(seats, wanted)
+                ops(sources, wanted)
             ));
         }
     }
@@ -125,15 +129,21 @@ fn fit_budget(
 }
 
 impl Outline {
-    fn add_seat(&mut self, run: &[Process], seat: &Seat<'_>, number: u32, job: &mut JobBuilder) {
-        let own = || seat.processes.iter().map(|&index| &run[index]);
+    fn add_rank(
+        &mut self,
+        run: &[Process],
+        source: &RankSource<'_>,
+        number: u32,
+        job: &mut JobBuilder,
+    ) {
+        let own = || source.processes.iter().map(|&index| &run[index]);
         // Of several profilers in one process, the last to be heard from speaks for it.
         let Some(latest) = own().max_by_key(|process| process.as_of_ns) else { return };
         let mut rank = Rank::new(number, Source::Collscope);
-        rank.identified = seat.rank.is_some();
+        rank.identified = source.rank.is_some();
         rank.path = Some(latest.path.clone());
         (rank.host, rank.pid) = (latest.host.clone(), Some(latest.pid));
-        rank.device = seat.comms.iter().find_map(|(_, comm)| comm.device);
+        rank.device = source.comms.iter().find_map(|(_, comm)| comm.device);
         rank.liveness = latest.liveness;
         rank.since = own().map(|process| process.start_ns).min().and_then(Time::from_unix_ns);
         rank.as_of = Time::from_unix_ns(latest.as_of_ns);
@@ -141,11 +151,11 @@ impl Outline {
             matches!(process.kind, FileKind::Snapshot | FileKind::Dump)
                 && process.liveness != Liveness::Exited
         });
-        if let Some(size) = latest.launcher_size.filter(|_| latest.launcher_rank == seat.rank) {
+        if let Some(size) = latest.launcher_size.filter(|_| latest.launcher_rank == source.rank) {
             job.set_world_size(size);
         }
         let mut earlier = FxHashMap::<_, u32>::default();
-        for &(process, facts) in &seat.comms {
+        for &(process, facts) in &source.comms {
             // A library may use an id again once its communicator is destroyed.
             let uses = earlier.entry((&facts.library, facts.id)).or_default();
             *uses += 1;
@@ -159,9 +169,13 @@ impl Outline {
             places.insert(facts.serial, (self.drafts.len(), rank.members.len()));
             rank.members.push(Member::new(id, Some(facts.rank), History::Window));
         }
-        seat.processes.iter().for_each(|&process| _ = self.places.entry(process).or_default());
+        source.processes.iter().for_each(|&process| _ = self.places.entry(process).or_default());
         let damage = own().filter_map(|process| process.damage).min_by_key(|&d| d == Damage::Cut);
-        self.drafts.push(Draft::new(rank, seat.processes.iter().map(|&at| run[at].nonce), damage));
+        self.drafts.push(Draft::new(
+            rank,
+            source.processes.iter().map(|&at| run[at].nonce),
+            damage,
+        ));
     }
 }
 

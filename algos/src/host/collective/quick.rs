@@ -40,14 +40,14 @@ pub fn suits(end: &Endpoint, request: &Request<'_>) -> bool {
 /// The request's buffers must be valid.
 #[inline]
 pub unsafe fn run(end: &Endpoint, request: &Request<'_>) -> Result<(), Error> {
-    let (segment, lane) = (&end.segment, &*end.me().collectives);
-    let number = lane.issued.fetch_add(1, SeqCst);
+    let (segment, sequence) = (&end.segment, &*end.me().collectives);
+    let number = sequence.issued.fetch_add(1, SeqCst);
     let mut op = request.begin();
     // SAFETY: the caller's promise.
     let task =
         |op, posted| unsafe { task(end, request, Ticket { number, void: false, posted }, op) };
-    let our_turn = lane.finished.load(Acquire) == number;
-    let step = lane.steps.load(Relaxed);
+    let our_turn = sequence.finished.load(Acquire) == number;
+    let step = sequence.steps.load(Relaxed);
     let slot_is_free = step < end.cleared.load(Relaxed) + OUTBOX_SLOTS;
     if !our_turn || !slot_is_free || segment.common().cutoff.excludes(number) {
         return hand_over(task(Some(op), false));
@@ -107,8 +107,8 @@ pub unsafe fn run(end: &Endpoint, request: &Request<'_>) -> Result<(), Error> {
         segment.turn(step);
     }
     end.cleared.store(step, Relaxed);
-    lane.steps.store(step + 1, Release);
-    lane.finished.store(number + 1, Release);
+    sequence.steps.store(step + 1, Release);
+    sequence.finished.store(number + 1, Release);
     end.ring();
     match op.finish() {
         WorkResult::Success => Ok(()),

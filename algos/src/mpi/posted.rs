@@ -27,7 +27,7 @@ use crate::{Error, ErrorKind};
 pub(super) enum Manner {
     /// The caller polls it to its end within the borrow of its memory.
     Polled,
-    /// It owns its memory, which the caller must leak when [`Flight::holds_memory`] says so.
+    /// It owns its memory, which the caller must leak when [`PostedCall::holds_memory`] says so.
     Owning,
     /// MPI has finished it when it has been posted. Only for collectives.
     Blocking,
@@ -74,7 +74,7 @@ impl Shown {
     }
 }
 
-pub(super) struct Flight {
+pub(super) struct PostedCall {
     link: Arc<Link>,
     handle: MPI_Request,
     /// `None` once the call has ended.
@@ -92,12 +92,12 @@ pub(super) struct Flight {
     timeout: Duration,
 }
 
-// SAFETY: only a flight that owns its buffers changes threads, and then MPI allows all threads.
-unsafe impl Send for Flight {}
+// SAFETY: only a call that owns its buffers changes threads, and then MPI allows all threads.
+unsafe impl Send for PostedCall {}
 
-impl Flight {
+impl PostedCall {
     /// Records and posts a call.
-    pub fn depart(link: &Arc<Link>, request: &Request<'_>, manner: Manner) -> Result<Self, Error> {
+    pub fn begin(link: &Arc<Link>, request: &Request<'_>, manner: Manner) -> Result<Self, Error> {
         // A blocking collective must not hold up another thread's sends and receives.
         let _order = (manner != Manner::Blocking).then(|| link.order.lock());
         let mut op = request.begin();
@@ -106,7 +106,7 @@ impl Flight {
         if request.kind.is_p2p() {
             op.waiting_on(request.peer);
         }
-        let mut flight = Self {
+        let mut posted = Self {
             link: link.clone(),
             // SAFETY: the shim's constants never change.
             handle: unsafe { ffi::RSMPI_REQUEST_NULL },
@@ -121,10 +121,10 @@ impl Flight {
             began: Instant::now(),
             timeout: request.timeout(),
         };
-        match link.healthy().and_then(|()| flight.post(link, request, manner)) {
-            Ok(()) => Ok(flight),
+        match link.healthy().and_then(|()| posted.post(link, request, manner)) {
+            Ok(()) => Ok(posted),
             // The peers may have posted theirs, which our next call must not be paired with.
-            Err(error) => Err(flight.give_up(error)),
+            Err(error) => Err(posted.give_up(error)),
         }
     }
 
@@ -151,7 +151,7 @@ impl Flight {
         let (comm, buffers) = (link.comm.handle, [from.ptr(), into.ptr()]);
         let _turn = link.comm.runtime.enter()?;
         let handle = (manner != Manner::Blocking).then_some(&mut self.handle);
-        // SAFETY: it is this thread's turn, and the flight keeps all until MPI is done.
+        // SAFETY: it is this thread's turn, and `self` keeps all until MPI is done.
         let code = unsafe { post(comm, request, buffers, &self.counts, handle) };
         check("make the MPI call", code)?;
         self.shown = Some([from, into]);
@@ -162,7 +162,7 @@ impl Flight {
     pub fn poll(&mut self, now: Instant) -> Option<Result<(), Error>> {
         let error = match self.test() {
             Ok(true) => {
-                self.arrive();
+                self.finish();
                 return Some(Ok(()));
             }
             Err(error) => error,
@@ -198,7 +198,7 @@ impl Flight {
     }
 
     /// Ends a call that MPI has finished.
-    pub fn arrive(&mut self) {
+    pub fn finish(&mut self) {
         let ((to, bytes), shown) = (self.output, self.shown.take().expect("polled to one end"));
         if self.averages {
             let ranks = self.link.comm.identity.size;
@@ -240,7 +240,7 @@ impl Flight {
     }
 }
 
-impl Drop for Flight {
+impl Drop for PostedCall {
     fn drop(&mut self) {
         if let Some(shown) = &self.shown {
             shown.iter().filter_map(Shown::block).for_each(Block::forfeit);

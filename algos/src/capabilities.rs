@@ -7,7 +7,7 @@ use collscope_profiler::Label;
 use crate::transport::Transport;
 use crate::{Algo, Backend, Error, ErrorKind};
 
-pub(crate) struct Menu {
+pub(crate) struct Capabilities {
     ops: Vec<Entry>,
     labels: [Label; Algo::ALL.len()],
 }
@@ -20,7 +20,7 @@ struct Entry {
     dtypes: [u64; ReduceOp::ALL.len()],
 }
 
-impl Menu {
+impl Capabilities {
     pub fn new(transport: &dyn Transport, config: &Config) -> Self {
         let entry = |&kind: &OpKind| {
             let algos = transport.algos(kind);

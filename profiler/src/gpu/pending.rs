@@ -21,7 +21,7 @@ use crate::{ActiveOp, Communicator};
 const FAULT_CHECK: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-struct Flight {
+struct PendingOp {
     /// `None` while it is deferred.
     op: Option<ActiveOp>,
     issued_ns: u64,
@@ -35,15 +35,15 @@ struct Flight {
     done: bool,
 }
 
-pub(super) struct Flights {
+pub(super) struct PendingOps {
     comm: Communicator,
     shared: Arc<Shared>,
     /// By order of arrival.
-    flights: BTreeMap<u64, Flight>,
+    pending: BTreeMap<u64, PendingOp>,
     arrivals: u64,
-    /// Flights that the GPU has not started, in the order of their issue.
+    /// Ops that the GPU has not started, in the order of their issue.
     deferred: VecDeque<(u64, SavedOp)>,
-    /// For a slot: its deferred flight, and the entry that it opened.
+    /// For a slot: its deferred op, and the entry that it opened.
     deferred_in: HashMap<u32, u64>,
     entry_of: HashMap<u32, u64>,
     /// `None` where the captured launch failed.
@@ -59,12 +59,12 @@ pub(super) struct Flights {
     warned: bool,
 }
 
-impl Flights {
+impl PendingOps {
     pub fn new(comm: Communicator, shared: Arc<Shared>) -> Self {
         Self {
             comm,
             shared,
-            flights: BTreeMap::new(),
+            pending: BTreeMap::new(),
             arrivals: 0,
             deferred: VecDeque::new(),
             deferred_in: HashMap::new(),
@@ -82,7 +82,7 @@ impl Flights {
     }
 
     pub fn is_over(&self) -> bool {
-        self.timer_is_gone && self.flights.is_empty()
+        self.timer_is_gone && self.pending.is_empty()
     }
 
     /// Makes one pass, which waits for nothing. Returns whether there was anything to follow.
@@ -96,7 +96,7 @@ impl Flights {
         if !timer_was_gone {
             self.read_log();
         }
-        if !self.flights.is_empty() {
+        if !self.pending.is_empty() {
             self.begin_unstarted(failure.is_some());
             self.finish(failure.as_ref());
         }
@@ -107,12 +107,12 @@ impl Flights {
                 inbox.pairs.extend(pair);
             }
         }
-        (self.arrivals, self.next_entry) != before || !self.flights.is_empty()
+        (self.arrivals, self.next_entry) != before || !self.pending.is_empty()
     }
 
-    fn add(&mut self, flight: Flight) -> u64 {
+    fn add(&mut self, pending: PendingOp) -> u64 {
         self.arrivals += 1;
-        self.flights.insert(self.arrivals, flight);
+        self.pending.insert(self.arrivals, pending);
         self.arrivals
     }
 
@@ -125,17 +125,25 @@ impl Flights {
             match message {
                 Message::Launched { slot, op, issued_ns, signal, pair } => {
                     let (op, slot, signal) = (Some(op), Some(slot), Some(signal));
-                    self.add(Flight { op, issued_ns, slot, signal, pair, ..Flight::default() });
+                    self.add(PendingOp {
+                        op,
+                        issued_ns,
+                        slot,
+                        signal,
+                        pair,
+                        ..PendingOp::default()
+                    });
                 }
                 Message::Deferred { slot, op, issued_ns } => {
-                    let id = self.add(Flight { issued_ns, slot: Some(slot), ..Flight::default() });
+                    let id =
+                        self.add(PendingOp { issued_ns, slot: Some(slot), ..PendingOp::default() });
                     self.deferred.push_back((id, op));
                     self.deferred_in.insert(slot, id);
                 }
                 Message::Concluded { slot, signal, verdict } => {
                     let id = self.deferred_in.get(&slot);
-                    if let Some(flight) = id.and_then(|id| self.flights.get_mut(id)) {
-                        (flight.signal, flight.verdict) = (Some(signal), verdict);
+                    if let Some(pending) = id.and_then(|id| self.pending.get_mut(id)) {
+                        (pending.signal, pending.verdict) = (Some(signal), verdict);
                     }
                 }
                 Message::Captured(op) => self.sites.push(Some(op)),
@@ -167,7 +175,7 @@ impl Flights {
         if let Some(progress) = &self.shared.progress {
             return progress.failure();
         }
-        if self.flights.is_empty() || self.last_fault_check.elapsed() < FAULT_CHECK {
+        if self.pending.is_empty() || self.last_fault_check.elapsed() < FAULT_CHECK {
             return None;
         }
         self.last_fault_check = Instant::now();
@@ -184,8 +192,8 @@ impl Flights {
     fn note_ends(&mut self) {
         let log = &self.shared.log;
         let succeeded = self.shared.progress.as_ref().map_or(0, |progress| progress.succeeded());
-        for flight in self.flights.values_mut() {
-            flight.done = match (flight.signal, flight.slot) {
+        for pending in self.pending.values_mut() {
+            pending.done = match (pending.signal, pending.slot) {
                 (Some(Signal::Mark(token)), Some(slot)) => log.mark(slot) == token,
                 (Some(Signal::Ticket(ticket)), _) => ticket <= succeeded,
                 (Some(Signal::Never), _) => true,
@@ -223,11 +231,11 @@ impl Flights {
             // A backlog of replays, all begun at once, would not fit in the flight record.
             if shared.log.stamp(entry, Stamp::End) == Word::Unwritten {
                 op.started_at(issued_ns);
-                self.add(Flight {
+                self.add(PendingOp {
                     op: Some(op),
                     issued_ns,
                     entry: Some(entry),
-                    ..Flight::default()
+                    ..PendingOp::default()
                 });
             } else {
                 measurer.finish(op, issued_ns, None, Some(entry));
@@ -239,8 +247,8 @@ impl Flights {
     /// on the order of their issue.
     fn begin_deferred(&mut self, last: u64) {
         while let Some((id, op)) = self.deferred.pop_front_if(|(id, _)| *id <= last) {
-            let flight = self.flights.get_mut(&id).expect("a flight ends only once begun");
-            flight.op = Some(op.begin(&self.comm, flight.issued_ns, id, &mut self.group));
+            let pending = self.pending.get_mut(&id).expect("an op ends only once begun");
+            pending.op = Some(op.begin(&self.comm, pending.issued_ns, id, &mut self.group));
         }
     }
 
@@ -248,9 +256,9 @@ impl Flights {
     fn begin_unstarted(&mut self, failed: bool) {
         let now_ns = self.comm.profiler().now_ns();
         let last = self.deferred.iter().rfind(|(id, op)| {
-            let flight = &self.flights[id];
-            let waited = Duration::from_nanos(now_ns.saturating_sub(flight.issued_ns));
-            failed || flight.done || waited > op.timeout(&self.comm)
+            let pending = &self.pending[id];
+            let waited = Duration::from_nanos(now_ns.saturating_sub(pending.issued_ns));
+            failed || pending.done || waited > op.timeout(&self.comm)
         });
         self.begin_deferred(last.map_or(0, |(id, _)| *id));
     }
@@ -259,22 +267,22 @@ impl Flights {
         let shared = self.shared.clone();
         let mut measurer = Measurer::new(&self.comm, &shared);
         let mut ended = Vec::new();
-        for (&id, flight) in &mut self.flights {
-            if let (Some(entry), None) = (flight.entry, flight.slot) {
+        for (&id, pending) in &mut self.pending {
+            if let (Some(entry), None) = (pending.entry, pending.slot) {
                 // Only an op that has ended is lapped, unless it hangs while thousands pass it.
-                flight.done = shared.log.stamp(entry, Stamp::End) != Word::Unwritten;
+                pending.done = shared.log.stamp(entry, Stamp::End) != Word::Unwritten;
             }
             // The stop event follows the kernel that gave the ticket.
-            let measurable = || flight.pair.as_ref().is_none_or(|pair| measurer.has_stopped(pair));
-            let is_launched = flight.signal.is_some() || flight.slot.is_none();
-            let succeeded = flight.done && (failure.is_some() || measurable());
-            if flight.op.is_some() && is_launched && (succeeded || failure.is_some()) {
+            let measurable = || pending.pair.as_ref().is_none_or(|pair| measurer.has_stopped(pair));
+            let is_launched = pending.signal.is_some() || pending.slot.is_none();
+            let succeeded = pending.done && (failure.is_some() || measurable());
+            if pending.op.is_some() && is_launched && (succeeded || failure.is_some()) {
                 ended.push(id);
             }
         }
         for id in ended {
-            let Flight { op, issued_ns, slot, entry, signal, pair, verdict, done } =
-                self.flights.remove(&id).expect("just seen");
+            let PendingOp { op, issued_ns, slot, entry, signal, pair, verdict, done } =
+                self.pending.remove(&id).expect("just seen");
             let mut op = op.expect("just seen");
             let entry = entry.or_else(|| self.entry_of.remove(&slot?));
             if let Some(verdict) = verdict.as_ref().or(failure.filter(|_| !done)) {
@@ -290,7 +298,7 @@ impl Flights {
                 self.released.push((slot, pair));
             }
         }
-        let oldest = self.flights.values_mut().find_map(|flight| flight.op.as_mut());
+        let oldest = self.pending.values_mut().find_map(|pending| pending.op.as_mut());
         if let (Some(op), Some(progress)) = (oldest, &shared.progress) {
             match progress.waiting_on() {
                 Some(rank) => op.waiting_on(rank),
@@ -300,7 +308,7 @@ impl Flights {
     }
 }
 
-impl Drop for Flights {
+impl Drop for PendingOps {
     fn drop(&mut self) {
         // A graph keeps the log's address for as long as it lives, which we cannot know.
         if self.is_over() && !self.log_is_tainted && !self.shared.has_graphs.load(Relaxed) {

@@ -9,7 +9,7 @@ use super::{CommFacts, Process};
 
 /// The communicators of one rank.
 #[derive(Debug, Default)]
-pub(super) struct Seat<'a> {
+pub(super) struct RankSource<'a> {
     pub rank: Option<u32>,
     /// The profilers of its process, as indexes into the run.
     pub processes: Vec<usize>,
@@ -20,46 +20,50 @@ pub(super) struct Seat<'a> {
 }
 
 /// A rank is what the library said; else what the launcher said; else the place in the largest
-/// communicator. Seats that none of these identifies have no rank.
-pub(super) fn seats(run: &[Process]) -> Vec<Seat<'_>> {
+/// communicator. Sources that none of these identifies have no rank.
+pub(super) fn rank_sources(run: &[Process]) -> Vec<RankSource<'_>> {
     let mut by_process = BTreeMap::<_, Vec<usize>>::new();
     for (index, process) in run.iter().enumerate() {
         by_process.entry(process.identity()).or_default().push(index);
     }
-    let mut seats: Vec<Seat> = by_process.into_values().flat_map(|own| divide(run, own)).collect();
+    let mut sources: Vec<RankSource> =
+        by_process.into_values().flat_map(|own| divide(run, own)).collect();
 
     // A launcher's rank that several processes inherited, or that several threads share, is none.
-    let launcher_rank = |seat: &Seat| run[seat.processes[0]].launcher_rank;
+    let launcher_rank = |source: &RankSource| run[source.processes[0]].launcher_rank;
     let mut claimed = FxHashSet::default();
-    let mut active = seats.iter().filter(|seat| !seat.comms.is_empty());
-    let trusted = active
-        .all(|seat| launcher_rank(seat).is_none_or(|rank| seat.alone && claimed.insert(rank)));
+    let mut active = sources.iter().filter(|source| !source.comms.is_empty());
+    let trusted = active.all(|source| {
+        launcher_rank(source).is_none_or(|rank| source.alone && claimed.insert(rank))
+    });
 
     let mut sharers = FxHashMap::<_, usize>::default();
-    for (_, comm) in seats.iter().flat_map(|seat| &seat.comms) {
+    for (_, comm) in sources.iter().flat_map(|source| &source.comms) {
         *sharers.entry((&comm.library, comm.id)).or_default() += 1;
     }
     let prominence =
         |comm: &CommFacts| (comm.size, sharers[&(&comm.library, comm.id)], Reverse(comm.serial));
-    let largest =
-        |seat: &Seat| seat.comms.iter().map(|(_, comm)| (prominence(comm), comm.rank)).max();
-    let mut order: Vec<usize> = (0..seats.len()).collect();
-    order.sort_by_cached_key(|&index| Reverse(largest(&seats[index])));
-    let world = order.first().and_then(|&index| largest(&seats[index])).map(|found| found.0.0);
+    let largest = |source: &RankSource| {
+        source.comms.iter().map(|(_, comm)| (prominence(comm), comm.rank)).max()
+    };
+    let mut order: Vec<usize> = (0..sources.len()).collect();
+    order.sort_by_cached_key(|&index| Reverse(largest(&sources[index])));
+    let world = order.first().and_then(|&index| largest(&sources[index])).map(|found| found.0.0);
 
-    let mut taken: FxHashSet<u32> = seats.iter().filter_map(|seat| seat.rank).collect();
+    let mut taken: FxHashSet<u32> = sources.iter().filter_map(|source| source.rank).collect();
     for index in order {
-        let seat = &seats[index];
-        let in_world = largest(seat).filter(|found| Some(found.0.0) == world).map(|found| found.1);
-        let guess = launcher_rank(seat).filter(|_| trusted).or(in_world);
-        seats[index].rank = seat.rank.or_else(|| guess.filter(|&rank| taken.insert(rank)));
+        let source = &sources[index];
+        let in_world =
+            largest(source).filter(|found| Some(found.0.0) == world).map(|found| found.1);
+        let guess = launcher_rank(source).filter(|_| trusted).or(in_world);
+        sources[index].rank = source.rank.or_else(|| guess.filter(|&rank| taken.insert(rank)));
     }
-    seats.retain(|seat| seat.rank.is_some() || !seat.comms.is_empty());
-    seats
+    sources.retain(|source| source.rank.is_some() || !source.comms.is_empty());
+    sources
 }
 
 /// Shares the communicators of one process among its ranks.
-fn divide(run: &[Process], processes: Vec<usize>) -> Vec<Seat<'_>> {
+fn divide(run: &[Process], processes: Vec<usize>) -> Vec<RankSource<'_>> {
     let of = |&index: &usize| run[index].comms.iter().map(move |comm| (index, comm));
     let comms: Vec<(usize, &CommFacts)> = processes.iter().flat_map(of).collect();
     let (mut places, mut rank) = (FxHashMap::default(), None);
@@ -68,35 +72,35 @@ fn divide(run: &[Process], processes: Vec<usize>) -> Vec<Seat<'_>> {
             && comm.global_rank.is_none_or(|given| *rank.get_or_insert(given) == given)
     });
     if alone {
-        return vec![Seat { rank, processes, comms, alone }];
+        return vec![RankSource { rank, processes, comms, alone }];
     }
-    let mut seats: Vec<Seat> = Vec::new();
+    let mut sources: Vec<RankSource> = Vec::new();
     for (process, comm) in comms {
-        let scored = seats.iter().enumerate();
+        let scored = sources.iter().enumerate();
         let best = scored
-            .filter_map(|(at, seat)| Some((kinship(seat, process, comm)?, Reverse(at))))
+            .filter_map(|(at, source)| Some((kinship(source, process, comm)?, Reverse(at))))
             .max();
-        let at = best.map_or(seats.len(), |(_, at)| at.0);
-        if at == seats.len() {
-            seats.push(Seat::default());
+        let at = best.map_or(sources.len(), |(_, at)| at.0);
+        if at == sources.len() {
+            sources.push(RankSource::default());
         }
-        let seat = &mut seats[at];
-        seat.rank = seat.rank.or(comm.global_rank);
-        seat.comms.push((process, comm));
-        if !seat.processes.contains(&process) {
-            seat.processes.push(process);
+        let source = &mut sources[at];
+        source.rank = source.rank.or(comm.global_rank);
+        source.comms.push((process, comm));
+        if !source.processes.contains(&process) {
+            source.processes.push(process);
         }
     }
-    seats
+    sources
 }
 
 /// The evidence that a communicator is this rank's, strongest first; `None` if there is none.
-fn kinship(seat: &Seat, process: usize, comm: &CommFacts) -> Option<[bool; 5]> {
-    if let (Some(ours), Some(theirs)) = (seat.rank, comm.global_rank) {
+fn kinship(source: &RankSource, process: usize, comm: &CommFacts) -> Option<[bool; 5]> {
+    if let (Some(ours), Some(theirs)) = (source.rank, comm.global_rank) {
         return (ours == theirs).then_some([true; 5]);
     }
     let any = |test: &dyn Fn(usize, &CommFacts) -> bool| {
-        seat.comms.iter().any(|&(at, own)| test(at, own))
+        source.comms.iter().any(|&(at, own)| test(at, own))
     };
     if any(&|_, own| own.id == comm.id && own.library == comm.library && own.rank != comm.rank) {
         return None;
