@@ -26,16 +26,23 @@ fn main() {
     // nothing after the linker, and tells a script only <profile>/build/<package>/out.
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets it"));
     let beside = out.ancestors().nth(3).expect("it is that deep");
-    let link = beside.join(NCCL_PLUGIN);
-    let _ = fs::remove_file(&link);
-    if let Err(error) = os::unix::fs::symlink(LIBRARY, &link) {
-        println!("cargo::warning=cannot link {} to {LIBRARY}: {error}", link.display());
+    link(&beside.join(NCCL_PLUGIN), Path::new(LIBRARY));
+    // `collscope run` finds the Python package there. Only a checkout has it.
+    if let Ok(python) = Path::new("../python").canonicalize() {
+        link(&beside.join("python"), &python);
     }
     for (source, folder) in BESIDE {
         println!("cargo::rerun-if-changed={source}");
         if let Err(error) = install(Path::new(source), &beside.join(folder)) {
             println!("cargo::warning=cannot put {source} beside {LIBRARY}: {error}");
         }
+    }
+}
+
+fn link(link: &Path, to: &Path) {
+    let _ = fs::remove_file(link);
+    if let Err(error) = os::unix::fs::symlink(to, link) {
+        println!("cargo::warning=cannot link {} to {}: {error}", link.display(), to.display());
     }
 }
 

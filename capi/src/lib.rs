@@ -4,5 +4,6 @@
 // Linked for the symbols that they export.
 use collscope_mpi_wrappers as _;
 use collscope_nccl_plugin as _;
+use collscope_python as _;
 
 mod api;

@@ -1,6 +1,6 @@
 //! One NCCL communicator: it turns NCCL's tasks into the profiler's ops.
 
-use collscope_profiler::{CommInfo, Communicator, DType, Op, OpKind};
+use collscope_profiler::{CommInfo, Communicator, DType, Op, OpKind, resident};
 
 use crate::batch;
 use crate::descriptor::{Task, Text};
@@ -170,7 +170,7 @@ impl Comm {
         };
         // Room is made first, since that also frees slots in the record's ring.
         let watched = self.kernel_events && self.flight.admit(launch);
-        if watched && batch == Handle::NULL {
+        if watched && batch == Handle::NULL && !resident::has_outer_layer() {
             return Some(self.flight.add(
                 expected,
                 #[inline(always)]
@@ -188,7 +188,8 @@ impl Comm {
         batch: Handle,
         watched: Option<Expected>,
     ) -> Option<Handle> {
-        let mut op = batch::begin(batch, &self.recorder, op);
+        let op = resident::within_outer_call(&self.recorder, *op);
+        let mut op = batch::begin(batch, &self.recorder, &op);
         if let Some(expected) = watched {
             return Some(self.flight.add(expected, || op));
         }

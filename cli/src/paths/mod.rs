@@ -38,6 +38,8 @@ pub struct Parts {
     pub cmake: Option<PathBuf>,
     pub mpi_preload: Option<PathBuf>,
     pub nccl_plugin: PathBuf,
+    /// The folder for PYTHONPATH, whose `sitecustomize` attaches to PyTorch.
+    pub python_startup: Option<PathBuf>,
 }
 
 impl Parts {
@@ -61,6 +63,9 @@ impl Parts {
             pkg_config: folder_of("pkgconfig/collscope.pc"),
             cmake: folder_of("cmake/collscope/collscope-config.cmake"),
             mpi_preload: file(MPI_PRELOAD),
+            // In a wheel, this folder is inside the Python package.
+            python_startup: folder_of("python/collscope/_startup/sitecustomize.py")
+                .or_else(|| Some(folder.parent()?.join("_startup")).filter(|path| path.is_dir())),
             // It is a symbolic link to the library, and a wheel cannot hold one.
             nccl_plugin: file(NCCL_PLUGIN).unwrap_or_else(|| folder.join(LIBRARY)),
         })
@@ -85,10 +90,11 @@ pub fn run(args: Args) -> Result<Exit> {
         ("cmake", parts.cmake.as_ref()),
         ("mpi_preload", parts.mpi_preload.as_ref()),
         ("nccl_plugin", Some(&parts.nccl_plugin)),
+        ("python_startup", parts.python_startup.as_ref()),
     ];
     let line = |(name, path): (&str, Option<&PathBuf>)| match path {
-        Some(path) => format!("{name:<12} {}\n", path.display()),
-        None => format!("{name:<12} not installed\n"),
+        Some(path) => format!("{name:<14} {}\n", path.display()),
+        None => format!("{name:<14} not installed\n"),
     };
     output::print(&rows.map(line).concat())?;
     Ok(Exit::Done)

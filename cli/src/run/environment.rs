@@ -16,6 +16,7 @@ pub fn set(command: &mut Command, parts: &Parts, folder: &Folder, timeout: Optio
     command.envs(timeout.map(|timeout| ("COLLSCOPE_TIMEOUT", timeout)));
     preload_mpi(command, parts);
     load_nccl_plugin(command, parts);
+    attach_to_python(command, parts);
     forward_through_open_mpi(command);
 }
 
@@ -53,6 +54,21 @@ fn load_nccl_plugin(command: &mut Command, parts: &Parts) {
     let theirs = value_of(PLUGIN).filter(is_another);
     command.envs(theirs.map(|plugin| ("COLLSCOPE_NCCL_SECOND_PLUGIN", plugin)));
     command.env(PLUGIN, &parts.nccl_plugin);
+}
+
+/// Ours must be the first `sitecustomize` on the path. It runs the user's.
+fn attach_to_python(command: &mut Command, parts: &Parts) {
+    const PATH: &str = "PYTHONPATH";
+    let Some(startup) = &parts.python_startup else {
+        let folder = parts.folder().display();
+        return log::warn!("PyTorch's calls are not recorded: {folder} has no python/collscope");
+    };
+    if startup.as_os_str().as_bytes().contains(&b':') {
+        let startup = startup.display();
+        return log::warn!("PyTorch's calls are not recorded: {PATH} cannot hold {startup}");
+    }
+    let folders = Vec::from_iter([startup.into()].into_iter().chain(value_of(PATH)));
+    command.env(PATH, folders.join(OsStr::new(":")));
 }
 
 /// Open MPI's mpirun gives ranks on other hosts only the variables that it is told to. The other

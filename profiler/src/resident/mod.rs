@@ -7,6 +7,7 @@
 
 mod last_words;
 mod logger;
+mod outer_call;
 
 use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,6 +18,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 pub use last_words::{keep_last_words, note_exception};
 pub use logger::{LogSink, add_log_sink};
+pub use outer_call::{OuterCall, has_outer_layer, set_outer_call, within_outer_call};
 
 pub use crate::process::host_name;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -85,6 +87,11 @@ pub fn for_unmodified_program(way_in: &str, fallback_id: u64) -> Option<&'static
 /// Adds the stacks of an interpreter that runs in this process to those that a dump saves.
 pub fn set_interpreter_stacks(read: fn() -> Vec<collscope_record::layout::SavedStack>) {
     let _ = crate::stacks::INTERPRETER.set(read);
+}
+
+/// Ends the record in good order, for a process that is about to leave without running `atexit`.
+pub fn close(profiler: &Profiler) {
+    profiler.shared().inspect(|shared| shared.close(crate::shared::Deadline::from_now()));
 }
 
 /// Runs a call from C, which a panic must not unwind into. The panic hook has logged what stopped it.
