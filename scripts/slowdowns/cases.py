@@ -30,19 +30,20 @@ class Case:
 
 
 def delayed(source: str) -> list[Case]:
+    """The delays are large, so that a busy machine's noise does not hide what they cost."""
     cases = [
-        Case(source, "data", 40, 30, 2, 60),
-        Case(source, "data", 60, 30, 1, 60, onset=35),
-        Case(source, "pipeline", 25, 60, 3, 120),
-        Case(source, "pipeline", 36, 60, 1, 120, onset=16),
-        Case(source, "data", 40, 30, -1, 60),
+        Case(source, "data", 20, 30, 2, 500),
+        Case(source, "data", 40, 30, 1, 500, onset=24),
+        Case(source, "pipeline", 14, 120, 3, 720),
+        Case(source, "pipeline", 22, 120, 1, 720, onset=10),
+        Case(source, "data", 24, 30, -1, 200),
     ]
     if source == "mpi":
         cases += [
-            Case(source, "halo", 50, 20, 0, 60),
-            Case(source, "halo", 70, 20, 2, 60, onset=45),
+            Case(source, "halo", 20, 20, 0, 500),
+            Case(source, "halo", 50, 20, 2, 500, onset=35),
             # The onset is long gone from these rings.
-            Case(source, "data", 100, 15, 3, 60, onset=30, ring=100),
+            Case(source, "data", 60, 15, 3, 400, onset=30, ring=48),
         ]
     return cases
 

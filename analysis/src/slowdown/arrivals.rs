@@ -4,6 +4,8 @@ use collscope_model::OpKind;
 use collscope_model::job::{History, OpRecord, Rank};
 
 use super::clocks::Clocks;
+use super::kinds::CallKinds;
+use super::threads::Threads;
 use crate::matching::{Matching, synchronises};
 
 /// Stands for no [`Arrival`].
@@ -61,11 +63,37 @@ pub(super) struct Arrival {
     pub last: u32,
 }
 
+/// Whose arrival an op cannot end without. A library may buffer a send or relay a broadcast, so
+/// such an op needs more only where it is seen to have waited.
+#[derive(Clone, Copy)]
+enum Need {
+    Everyone,
+    Sender,
+    RootAtLeast,
+    Unknown,
+}
+
+impl Need {
+    fn of(record: &Rank, op: &OpRecord) -> Self {
+        let is_root = || op.call.peer.is_some() && op.call.peer == record.member_of(op).comm_rank;
+        match op.call.kind {
+            OpKind::Recv => Self::Sender,
+            OpKind::Reduce | OpKind::Gather if is_root() => Self::Everyone,
+            OpKind::Broadcast | OpKind::Scatter if !is_root() => Self::RootAtLeast,
+            _ if synchronises(&op.call) => Self::Everyone,
+            _ => Self::Unknown,
+        }
+    }
+}
+
 /// One op on the common time line.
 #[derive(Clone, Copy)]
 pub(super) struct Interval {
     /// Its index in the rank's ops.
     pub op: u32,
+    /// The number of its kind of call.
+    pub kind: u32,
+    need: Need,
     /// The [`Arrival`] that it is part of. An odd one includes the even one before it.
     pub enters: u32,
     /// When its peers could first see it.
@@ -86,7 +114,12 @@ pub(super) struct Arrivals<'a> {
 }
 
 impl<'a> Arrivals<'a> {
-    pub fn new(matching: &'a Matching<'a>) -> Self {
+    /// Also gives each rank's ops, in the order in which they were posted.
+    pub fn new(
+        matching: &'a Matching<'a>,
+        kinds: &CallKinds,
+        threads: Threads,
+    ) -> (Self, Vec<Vec<Interval>>) {
         let mut total = 0;
         let mut place = |sequence| {
             let entries = matching.participants_of(sequence).iter().map(|one| &one.entries);
@@ -108,9 +141,9 @@ impl<'a> Arrivals<'a> {
             places,
             all: vec![Arrival { at: f64::MIN, ranks: 0, last: 0 }; total as usize],
         };
-        let mut intervals = Vec::new();
-        for rank in 0..matching.job.ranks().len() {
-            arrivals.intervals(rank, &mut intervals);
+        let ranks = (0..matching.job.ranks().len()).collect();
+        let by_rank = threads.map(ranks, &|rank| arrivals.intervals(rank, kinds));
+        for (rank, intervals) in by_rank.iter().enumerate() {
             for interval in intervals.iter().filter(|interval| interval.enters != NONE) {
                 let index = interval.enters as usize;
                 for arrival in &mut arrivals.all[index & !1..=index] {
@@ -121,13 +154,14 @@ impl<'a> Arrivals<'a> {
                 }
             }
         }
-        arrivals
+        (arrivals, by_rank)
     }
 
-    /// A rank's ops in the order issued, from where its record has them all to the last that ended.
-    pub fn intervals(&self, rank: usize, into: &mut Vec<Interval>) {
-        into.clear();
+    /// A rank's ops, from where its record has them all to the last that ended.
+    fn intervals(&self, rank: usize, kinds: &CallKinds) -> Vec<Interval> {
         let record = self.matching.rank(rank);
+        let mut kind_of = kinds.on_rank(self.matching.job, record);
+        let mut into = Vec::<Interval>::with_capacity(record.ops.len());
         let untimed = self.coverage == Coverage::Untimed;
         let sampled = matches!(self.coverage, Coverage::Sampled(_));
         let last = record.ops.iter().rposition(|op| untimed || is_timed(op));
@@ -137,8 +171,11 @@ impl<'a> Arrivals<'a> {
         for index in first_unbroken(record)..last.map_or(0, |last| last + 1) {
             let op = &record.ops[index];
             let Some(begin) = op.begin.or(op.started).map(at) else { continue };
+            let (kind, need) = (kind_of(op), Need::of(record, op));
             let point = |at| Interval {
                 op: index as u32,
+                kind,
+                need,
                 enters: NONE,
                 posted: at,
                 blocked: at,
@@ -167,8 +204,12 @@ impl<'a> Arrivals<'a> {
             into.push(Interval { enters, posted, blocked, ended, ..point(0.0) });
         }
         if sampled {
-            keep_points_outside(into);
+            keep_points_outside(&mut into);
         }
+        if !into.is_sorted_by(|a, b| a.posted <= b.posted) {
+            into.sort_by(|a, b| a.posted.total_cmp(&b.posted));
+        }
+        into
     }
 
     fn entered_by(&self, rank: usize, op: usize) -> Option<u32> {
@@ -187,24 +228,26 @@ impl<'a> Arrivals<'a> {
         Some(first + 2 * nth + u32::from(is_source))
     }
 
-    /// The arrival that an op could not end without. A library may buffer a send or relay a
-    /// broadcast, so such an op needs its peers only where it is seen to have waited for them.
-    pub fn needed_by(&self, record: &Rank, interval: &Interval) -> u32 {
+    /// Whether any op has times on several ranks.
+    pub fn any_shared(&self) -> bool {
+        self.all.iter().any(|arrival| arrival.ranks > 1)
+    }
+
+    /// The arrival that an op could not end without.
+    pub fn needed_by(&self, interval: &Interval) -> u32 {
         if interval.enters == NONE {
             return NONE;
         }
-        let op = &record.ops[interval.op as usize];
         let (everyone, source) = (interval.enters & !1, interval.enters | 1);
-        let is_root = op.call.peer.is_some() && op.call.peer == record.member_of(op).comm_rank;
         // Clocks are aligned only roughly.
         let latest = interval.ended + (interval.ended - interval.blocked) / 4.0;
         let at = self.all[everyone as usize].at;
-        let needed = match op.call.kind {
-            OpKind::Recv => source,
-            OpKind::Reduce | OpKind::Gather if is_root => everyone,
-            _ if synchronises(&op.call) || (at > interval.blocked && at <= latest) => everyone,
-            OpKind::Broadcast | OpKind::Scatter if !is_root => source,
-            _ => return NONE,
+        let needed = match interval.need {
+            Need::Everyone => everyone,
+            Need::Sender => source,
+            _ if at > interval.blocked && at <= latest => everyone,
+            Need::RootAtLeast => source,
+            Need::Unknown => return NONE,
         };
         if self.all[needed as usize].ranks == 0 { NONE } else { needed }
     }
@@ -225,6 +268,9 @@ fn keep_points_outside(intervals: &mut [Interval]) {
 /// The first op from which the record has every op. Each communicator may have its own ring, and
 /// the time in ops that a busy one has lost must not pass for work.
 fn first_unbroken(rank: &Rank) -> usize {
+    if rank.members.iter().all(|member| member.history != History::Window) {
+        return 0;
+    }
     let mut held = vec![(0usize, 0usize); rank.members.len()];
     for (at, op) in rank.ops.iter().enumerate().rev() {
         if op.state.is_complete() {

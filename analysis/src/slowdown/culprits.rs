@@ -196,7 +196,7 @@ impl Fixes<'_> {
     }
 
     fn most_removed(&self, rank: usize) -> Option<OpRef> {
-        let mut by_kind = vec![(0.0, 0); self.study.kinds.list.len()];
+        let mut by_kind = vec![(0.0, 0); self.study.kinds.len()];
         for (segment, fixed) in self.study.lines[rank].segments.iter().zip(&self.work[rank]) {
             let (removed, op) = &mut by_kind[segment.kind as usize];
             (*removed, *op) = (*removed + f64::from(segment.work - fixed), segment.op);

@@ -6,10 +6,12 @@
 
 use rustc_hash::FxHashMap;
 
+use super::arrivals::NONE;
+use super::kinds::CallKind;
 use super::numbers::{median, share};
 use super::stages::Roles;
 use super::steps::{Origin, Steps};
-use super::timeline::{CallKinds, Segment, Timeline};
+use super::timeline::{Segment, Timeline};
 
 /// How many of a kind's transfers its median is taken of, at most.
 const MOST_TRANSFERS: usize = 4096;
@@ -24,17 +26,20 @@ struct Piece {
 
 /// The transfers of one kind: every `stride`-th of them.
 struct Transfers {
-    seen: usize,
+    /// How many to pass over before the next.
+    skip: usize,
     stride: usize,
     kept: Vec<f32>,
 }
 
 impl Transfers {
     fn add(&mut self, transfer: f32) {
-        if self.seen.is_multiple_of(self.stride) {
-            self.kept.push(transfer);
+        if self.skip > 0 {
+            self.skip -= 1;
+            return;
         }
-        self.seen += 1;
+        self.kept.push(transfer);
+        self.skip = self.stride - 1;
         if self.kept.len() == MOST_TRANSFERS {
             // Three, so that the choice does not fall in with ranks or ops in powers of two.
             (self.kept, self.stride) =
@@ -52,30 +57,36 @@ pub(super) struct Even {
 }
 
 impl Even {
-    pub fn new(lines: &[Timeline], kinds: &CallKinds, steps: &Steps, roles: &Roles) -> Self {
+    pub fn new(lines: &[Timeline], kinds: &[CallKind], steps: &Steps, roles: &Roles) -> Self {
         let mut site_indices = FxHashMap::default();
         let mut site_of = |site| {
             let next = site_indices.len();
             *site_indices.entry(site).or_insert(next)
         };
-        let sites: Vec<usize> = kinds.list.iter().map(|kind| site_of(kind.site)).collect();
+        let sites: Vec<usize> = kinds.iter().map(|kind| site_of(kind.site)).collect();
         let mut indices = vec![(0, Vec::new()); lines.len()];
         let (mut pieces, mut transfers) = (Vec::<Piece>::new(), Vec::<Transfers>::new());
-        let mut transfer_indices = FxHashMap::default();
+        // By kind of call, or by piece for a call of which too little is known, and by its ending.
+        let mut transfer_indices = vec![[NONE; 4]; kinds.len()];
+        // By site, and by whether an op begins: the rank and step last seen, how often, and the pieces.
+        let mut seen = vec![((usize::MAX, 0), 0, Vec::<u32>::new()); 2 * kinds.len()];
         for (role, ranks) in roles.members.iter().enumerate() {
-            // By site and shape of segment: the step last seen, how often in it, and the pieces.
-            let mut seen: FxHashMap<_, ((usize, u32), usize, Vec<u32>)> = FxHashMap::default();
+            let first_piece = pieces.len() as u32;
             for &rank in ranks {
                 let range = lines[rank].range(steps.window.clone());
                 let mut after_end = false;
                 let index = |segment: &Segment| {
-                    let shape = (sites[segment.kind as usize], segment.begins);
-                    let (step, nth, known) = seen.entry(shape).or_default();
+                    let shape = 2 * sites[segment.kind as usize] + usize::from(segment.begins);
+                    let (step, nth, known) = &mut seen[shape];
+                    if known.first().is_some_and(|&piece| piece < first_piece) {
+                        known.clear();
+                    }
                     let again = *step == (rank, segment.step) && steps.origin != Origin::Slices;
                     (*step, *nth) = ((rank, segment.step), if again { *nth + 1 } else { 0 });
                     if *nth == known.len() {
                         known.push(pieces.len() as u32);
                         pieces.push(Piece { role, ..Piece::default() });
+                        transfer_indices.push([NONE; 4]);
                     }
                     let piece = known[*nth];
                     pieces[piece as usize].count += 1.0;
@@ -84,15 +95,18 @@ impl Even {
                     // Of ops that end together, the first has all the transfer time.
                     let follows =
                         std::mem::replace(&mut after_end, segment.ends) && !segment.begins;
-                    let kind = kinds.list[segment.kind as usize];
-                    let place = (kind.size.is_none() && !kind.named).then_some(piece);
-                    let key = (segment.kind, place, segment.ends, follows);
-                    let transfer = *transfer_indices.entry(key).or_insert_with(|| {
-                        transfers.push(Transfers { seen: 0, stride: 1, kept: Vec::new() });
-                        transfers.len() as u32 - 1
-                    });
-                    transfers[transfer as usize].add(segment.transfer);
-                    [piece, transfer]
+                    let kind = kinds[segment.kind as usize];
+                    let is_known = kind.size.is_some() || kind.named;
+                    let row =
+                        if is_known { segment.kind as usize } else { kinds.len() + piece as usize };
+                    let ending = 2 * usize::from(segment.ends) + usize::from(follows);
+                    let transfer = &mut transfer_indices[row][ending];
+                    if *transfer == NONE {
+                        *transfer = transfers.len() as u32;
+                        transfers.push(Transfers { skip: 0, stride: 1, kept: Vec::new() });
+                    }
+                    transfers[*transfer as usize].add(segment.transfer);
+                    [piece, *transfer]
                 };
                 indices[rank] =
                     (range.start, lines[rank].segments[range].iter().map(index).collect());

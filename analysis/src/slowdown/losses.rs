@@ -60,7 +60,7 @@ pub(super) fn uneven_work(study: &Study, baselines: &Baselines) -> Pattern {
 
 /// Which transfers are slow.
 pub(super) fn slow_transfers(study: &Study, even: &Even) -> Option<Pattern> {
-    let mut by_kind = vec![0.0; study.kinds.list.len()];
+    let mut by_kind = vec![0.0; study.kinds.len()];
     let mut by_rank = FxHashMap::<(u32, usize), (f64, u32)>::default();
     for &rank in &study.steps.ranks {
         for (at, segment) in study.lines[rank].segments.iter().enumerate() {

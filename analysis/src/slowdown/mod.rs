@@ -5,7 +5,7 @@
 //! | `clocks`, `arrivals` | When did each op run on one time line, and whom did it need? |
 //! | `timeline` | Which of a rank's time is its own work, waiting, or transfer? |
 //! | `steps`, `period` | Which step is each op in? |
-//! | `stages` | Which ranks do the same job? |
+//! | `kinds`, `stages` | Which calls and ranks do the same job? |
 //! | `split` | Where does the time go? |
 //! | `table` | How much did each rank work in each step of the whole run? |
 //! | `suspects`, `onset` | Who works longer than the rest, and since when? |
@@ -20,6 +20,7 @@ mod clocks;
 mod culprits;
 mod even;
 mod findings;
+mod kinds;
 mod losses;
 pub(crate) mod numbers;
 mod onset;
@@ -30,6 +31,7 @@ mod stages;
 mod steps;
 mod suspects;
 mod table;
+mod threads;
 mod timeline;
 
 use std::ops::Range;
@@ -44,13 +46,15 @@ pub use table::Span;
 use crate::matching::Matching;
 use arrivals::{Arrivals, Coverage};
 use even::Even;
+use kinds::{CallKind, CallKinds};
 use numbers::{share, weighted_quantile};
 use replay::{Outcome, Replay};
 use stages::Roles;
 use steps::{Origin, Steps};
 use suspects::Baselines;
 use table::Table;
-use timeline::{CallKinds, Segment, Timeline};
+use threads::Threads;
+use timeline::{Segment, Timeline};
 
 /// The share of the step time that a culprit, or any other loss, must cost to be named.
 const THRESHOLD: f64 = 0.10;
@@ -107,7 +111,8 @@ struct Study<'a> {
     matching: &'a Matching<'a>,
     arrivals: Arrivals<'a>,
     lines: Vec<Timeline>,
-    kinds: CallKinds,
+    kinds: Vec<CallKind>,
+    threads: Threads,
     steps: Steps,
     roles: Roles,
     table: Table,
@@ -117,31 +122,37 @@ impl Timing {
     /// Examines a job, in time linear in its ops.
     pub fn of(matching: &Matching) -> Self {
         let Some(study) = Study::new(matching) else { return Self::default() };
-        let (steps, split) = (study.step_times(), Split::of(&study));
-        let mut timing = Self { steps, split, ..Self::default() };
-        timing.explain(&study);
+        let mut timing = Self { steps: study.step_times(), ..Self::default() };
+        timing.split = study.threads.join(|| Split::of(&study), || timing.explain(&study)).0;
         timing.onset = study.onset(&timing.culprits);
         timing
     }
 
     fn explain(&mut self, study: &Study) {
         let Study { lines, steps, roles, table, arrivals, .. } = study;
-        if steps.ranks.len() < 2 || table.columns.is_empty() || self.split.wait_share.is_none() {
+        if steps.ranks.len() < 2 || table.columns.is_empty() || !arrivals.any_shared() {
             return;
         }
         let window = &steps.window;
-        let replay = (arrivals.coverage == Coverage::Full && !window.is_empty()).then(|| {
+        let can_replay = arrivals.coverage == Coverage::Full && !window.is_empty();
+        let replay_recorded = || {
             let replay = Replay::new(lines, &arrivals.all, steps.numbers.len() + 2);
             let recorded = replay.run(|_, _, one| one.work, |_, _, one| one.transfer);
-            (replay, recorded)
-        });
-        let replay = replay.as_ref().filter(|(_, recorded)| study.is_faithful(recorded));
-        let replay = replay.map(|(replay, recorded)| (replay, recorded));
-        let baselines = Baselines::new(table, roles, arrivals.coverage.weight());
-        self.culprits = culprits::find(study, &baselines, replay);
-        let Some((replay, recorded)) = replay else { return };
+            study.is_faithful(&recorded).then_some((replay, recorded))
+        };
+        let prepare = || {
+            let even = can_replay.then(|| Even::new(lines, &study.kinds, steps, roles));
+            (even, Baselines::new(table, roles, arrivals.coverage.weight()))
+        };
+        let (replay, (even, baselines)) =
+            study.threads.join(|| can_replay.then(replay_recorded).flatten(), prepare);
+        let replay = replay.as_ref().map(|(replay, recorded)| (replay, recorded));
+        let culprits = || culprits::find(study, &baselines, replay);
+        let Some(((replay, recorded), even)) = replay.zip(even) else {
+            self.culprits = culprits();
+            return;
+        };
 
-        let even = Even::new(lines, &study.kinds, steps, roles);
         let time = |across_roles: bool, steady: bool| {
             let work = |rank, at, one: &Segment| even.work(rank, at, one, across_roles);
             let transfer = |rank, at, one: &Segment| match steady {
@@ -150,10 +161,14 @@ impl Timing {
             };
             replay.run(work, transfer).time(window)
         };
-        // Some roles, such as a coordinator's, cannot take on work without holding up the rest.
-        let across = (roles.members.len() > 1).then(|| (time(true, true), true));
-        let within = (time(false, true), false);
-        let (ideal, across_roles) = across.filter(|across| across.0 < within.0).unwrap_or(within);
+        let even_out = || {
+            // Some roles, such as a coordinator's, cannot take on work without holding up the rest.
+            let across = (roles.members.len() > 1).then(|| (time(true, true), true));
+            let within = (time(false, true), false);
+            across.filter(|across| across.0 < within.0).unwrap_or(within)
+        };
+        let (ideal, across_roles);
+        (self.culprits, (ideal, across_roles)) = study.threads.join(culprits, even_out);
         let real = recorded.time(window);
         self.slowdown = (ideal > 0.0).then(|| (real / ideal).max(1.0));
 
@@ -161,8 +176,14 @@ impl Timing {
         if notable(real - ideal) {
             let even_work = time(across_roles, false);
             let loss = |lost, pattern| Loss { pattern, share: share(lost, real) };
-            if self.culprits.is_empty() && notable(real - even_work) {
-                self.losses.push(loss(real - even_work, losses::uneven_work(study, &baselines)));
+            // A heavy stage says nothing of how its replicas differ.
+            let unexplained = match &self.culprits[..] {
+                [] => real - even_work,
+                [Culprit { kind: Kind::Stages(_), .. }] => real - time(false, false),
+                _ => 0.0,
+            };
+            if notable(unexplained) {
+                self.losses.push(loss(unexplained, losses::uneven_work(study, &baselines)));
             }
             let lost = even_work.min(real) - ideal;
             let transfers = notable(lost).then(|| losses::slow_transfers(study, &even));
@@ -173,13 +194,18 @@ impl Timing {
 
 impl<'a> Study<'a> {
     fn new(matching: &'a Matching<'a>) -> Option<Self> {
-        let (job, arrivals) = (matching.job, Arrivals::new(matching));
-        let (mut lines, kinds) = timeline::build(job, &arrivals);
+        let (job, kinds) = (matching.job, CallKinds::default());
+        let threads = Threads::for_ops(job.records());
+        let (arrivals, intervals) = Arrivals::new(matching, &kinds, threads);
+        let kinds = kinds.into_list();
+        let mut lines = threads.map(intervals, &|intervals| Timeline::new(&intervals, &arrivals));
         lines.iter().find(|line| !line.segments.is_empty())?;
         let steps = Steps::find(job, &mut lines, &kinds, arrivals.all.len());
-        let roles = Roles::new(matching, &lines, &kinds, &steps);
-        let table = Table::new(job, &lines, &steps);
-        Some(Self { matching, arrivals, lines, kinds, steps, roles, table })
+        let (roles, table) = threads.join(
+            || Roles::new(matching, &lines, &kinds, &steps),
+            || Table::new(job, &lines, &steps),
+        );
+        Some(Self { matching, arrivals, lines, kinds, threads, steps, roles, table })
     }
 
     /// The steps of some columns that the timelines hold.

@@ -65,7 +65,11 @@ pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Opt
             shortest == 0 && one.uses_all(ops, &uses)
         })
     });
-    Some(found.min_by_key(|one| (one.period, one.marks.len()))?.boundaries(ops, from_start))
+    Some(
+        found
+            .min_by_key(|one| (one.period, std::cmp::Reverse(one.marks.len())))?
+            .boundaries(ops, from_start),
+    )
 }
 
 struct Candidate {

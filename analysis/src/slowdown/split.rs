@@ -79,7 +79,7 @@ impl Split {
             if per_step { (steps.window.clone(), steps.window.len()) } else { (0..u32::MAX, 1) };
         let blocks = if per_step { count.min(BLOCKS) } else { 0 };
         let block_of = |step: u32| (step - window.start) as usize * blocks / count;
-        let mut calls: Vec<Option<CallTime>> = vec![None; study.kinds.list.len()];
+        let mut calls: Vec<Option<CallTime>> = vec![None; study.kinds.len()];
         let (mut split, mut beside_ops) = (Self { per_step, ..Self::default() }, 0.0);
         for (rank, record) in study.matching.job.ranks().iter().enumerate() {
             let (mut parts, mut open) = ([0.0; 3], 0);
@@ -99,7 +99,8 @@ impl Split {
                 });
                 call.add(f64::from(segment.begins), own, block_of(segment.step));
                 // Under MPI's rules the record says when the rank really blocked.
-                if open > 0 && !record.ops[segment.op as usize].call.nonblocking {
+                let comm = || record.member_of(&record.ops[segment.op as usize]).comm;
+                if open > 0 && !study.matching.job.comm(comm()).mpi_rules {
                     beside_ops += work;
                 }
                 open = (open + i32::from(segment.begins) - i32::from(segment.ends)).max(0);
@@ -127,8 +128,7 @@ impl Split {
         if arrivals.coverage != super::Coverage::Untimed && all > 0.0 {
             let whole_run = share_of_whole_run(study).filter(|_| weight == 1.0);
             split.communication_share = whole_run.or(Some(share(all - work, all)));
-            let matched = arrivals.all.iter().any(|arrival| arrival.ranks > 1);
-            split.wait_share = matched.then(|| share(wait, all - work).min(1.0));
+            split.wait_share = arrivals.any_shared().then(|| share(wait, all - work).min(1.0));
             split.overlapped = 10.0 * beside_ops > work * count as f64;
             let mut marks =
                 study.matching.job.ranks().iter().filter_map(|rank| rank.history.last());

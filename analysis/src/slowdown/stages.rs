@@ -5,8 +5,9 @@ use std::hash::BuildHasher;
 use collscope_model::OpKind;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::kinds::CallKind;
 use super::steps::Steps;
-use super::timeline::{CallKinds, Timeline};
+use super::timeline::Timeline;
 use crate::matching::Matching;
 use crate::sorted;
 
@@ -28,7 +29,7 @@ pub(super) struct Roles {
 }
 
 impl Roles {
-    pub fn new(matching: &Matching, lines: &[Timeline], kinds: &CallKinds, steps: &Steps) -> Self {
+    pub fn new(matching: &Matching, lines: &[Timeline], kinds: &[CallKind], steps: &Steps) -> Self {
         let mut places = vec![None; lines.len()];
         for (chain, replica) in pipelines(matching, lines, steps).iter().zip(0..) {
             for (&rank, stage) in chain.iter().zip(0..) {
@@ -36,13 +37,13 @@ impl Roles {
             }
         }
         let (mut members, mut indices) = (Vec::<Vec<usize>>::new(), FxHashMap::default());
-        let mut used_by = vec![usize::MAX; kinds.list.len()];
+        let mut used_by = vec![usize::MAX; kinds.len()];
         for &rank in &steps.ranks {
             let used = lines[rank].during(steps.window.clone()).iter().map(|one| one.kind as usize);
             let used = used.filter(|&kind| std::mem::replace(&mut used_by[kind], rank) != rank);
             let role = match places[rank] {
                 Some(place) => Ok(place.stage),
-                None => Err(FxBuildHasher.hash_one(sorted(used.map(|kind| kinds.list[kind].site)))),
+                None => Err(FxBuildHasher.hash_one(sorted(used.map(|kind| kinds[kind].site)))),
             };
             let index = *indices.entry(role).or_insert(members.len());
             members.resize_with(members.len().max(index + 1), Vec::new);

@@ -12,9 +12,10 @@ use collscope_model::job::{History, Rank};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::arrivals::NONE;
+use super::kinds::CallKind;
 use super::numbers::median;
 use super::period::{self, Symbol};
-use super::timeline::{CallKinds, Timeline};
+use super::timeline::Timeline;
 
 const SLICES: usize = 32;
 const FEWEST_GIVEN: usize = 3;
@@ -44,7 +45,7 @@ pub(super) struct Steps {
 }
 
 impl Steps {
-    pub fn find(job: &Job, lines: &mut [Timeline], kinds: &CallKinds, arrivals: usize) -> Self {
+    pub fn find(job: &Job, lines: &mut [Timeline], kinds: &[CallKind], arrivals: usize) -> Self {
         let records = job.ranks();
         let longest = lines.iter().map(|line| line.segments.len()).max().unwrap_or(0);
         let busy: Vec<usize> =
@@ -134,7 +135,7 @@ fn label_from(line: &mut Timeline, starts: impl IntoIterator<Item = usize>) {
 fn by_period(
     job: &Job,
     lines: &mut [Timeline],
-    kinds: &CallKinds,
+    kinds: &[CallKind],
     tried: &[usize],
 ) -> (Origin, usize, Vec<u64>) {
     let found = tried.iter().filter_map(|&rank| {
@@ -169,7 +170,7 @@ fn periodic_starts(
     job: &Job,
     record: &Rank,
     line: &Timeline,
-    kinds: &CallKinds,
+    kinds: &[CallKind],
 ) -> Option<(Vec<usize>, f64)> {
     let layered = !record.members.iter().all(|member| job.comm(member.comm).mpi_rules);
     let places: Vec<usize> =
@@ -181,7 +182,7 @@ fn periodic_starts(
             let (op, at) = (&record.ops[segment.op as usize], now);
             now += segment.length();
             let size = op.call.count.filter(|_| with_sizes);
-            let parts = (kinds.list[segment.kind as usize].site, op.member, op.call.peer, size);
+            let parts = (kinds[segment.kind as usize].site, op.member, op.call.peer, size);
             let comm = (!op.call.kind.is_p2p()).then_some(op.member);
             segment.begins.then(|| Symbol { call: FxBuildHasher.hash_one(parts), at, comm })
         });

@@ -6,15 +6,8 @@
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::BinaryHeap;
-use std::hash::BuildHasher;
-use std::sync::Arc;
-
-use collscope_model::job::{Call, OpRecord, Rank};
-use collscope_model::{Job, SizeClass};
-use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::arrivals::{Arrivals, Interval, NONE};
-use crate::stats::op_bytes;
 
 /// The share of an op by which it may overlap the next and still count as over before it.
 const JITTER: f64 = 0.25;
@@ -32,7 +25,7 @@ pub(super) struct Segment {
     pub needs: u32,
     /// Its op, as an index into the rank's.
     pub op: u32,
-    /// Its op's index in [`CallKinds::list`].
+    /// The number of its op's [`CallKind`](super::kinds::CallKind).
     pub kind: u32,
     /// Its index in [`Steps`](super::steps::Steps).
     pub step: u32,
@@ -66,52 +59,9 @@ impl Timeline {
     pub fn during(&self, steps: std::ops::Range<u32>) -> &[Segment] {
         &self.segments[self.range(steps)]
     }
-}
 
-/// What calls on different ranks have in common when they play the same part in the program.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct CallKind {
-    /// A hash of the op, its call site and tag, and its communicator's library and size.
-    pub site: u64,
-    pub size: Option<SizeClass>,
-    /// A tag or a call site tells it from other calls of the same op.
-    pub named: bool,
-}
-
-#[derive(Default)]
-pub(super) struct CallKinds {
-    pub list: Vec<CallKind>,
-    indices: FxHashMap<CallKind, u32>,
-    known: FxHashMap<(*const Call, u32), u32>,
-}
-
-impl CallKinds {
-    fn index(&mut self, job: &Job, rank: &Rank, op: &OpRecord) -> u32 {
-        *self.known.entry((Arc::as_ptr(&op.call), op.member)).or_insert_with(|| {
-            let (call, comm) = (&*op.call, job.comm(rank.member_of(op).comm));
-            let parts = (call.kind, &call.name, &call.tag, &call.stack, &comm.library, comm.size);
-            let kind = CallKind {
-                site: FxBuildHasher.hash_one(parts),
-                size: op_bytes(comm, op).map(SizeClass::of),
-                named: call.tag.is_some() || call.stack.is_some(),
-            };
-            *self.indices.entry(kind).or_insert_with(|| {
-                self.list.push(kind);
-                self.list.len() as u32 - 1
-            })
-        })
-    }
-}
-
-/// The timelines of all ranks.
-pub(super) fn build(job: &Job, arrivals: &Arrivals) -> (Vec<Timeline>, CallKinds) {
-    let (mut kinds, mut intervals) = (CallKinds::default(), Vec::new());
-    let timeline = |(rank, record): (usize, &Rank)| {
-        arrivals.intervals(rank, &mut intervals);
-        if !intervals.is_sorted_by(|a, b| a.posted <= b.posted) {
-            intervals.sort_by(|a, b| a.posted.total_cmp(&b.posted));
-        }
-        kinds.known.clear();
+    /// From a rank's ops, in the order in which they were posted.
+    pub fn new(intervals: &[Interval], arrivals: &Arrivals) -> Self {
         let start = intervals.first().map_or(0.0, |first| first.posted);
         let mut sweep = Sweep { now: start, ..Sweep::default() };
         sweep.segments.reserve(intervals.len());
@@ -121,16 +71,13 @@ pub(super) fn build(job: &Job, arrivals: &Arrivals) -> (Vec<Timeline>, CallKinds
                 interval.ended = likely_end(arrivals, &interval, next);
             }
             interval.ended = without_jitter(&interval, &intervals[at + 1..]);
-            let needs = arrivals.needed_by(record, &interval);
-            let kind = kinds.index(job, record, &record.ops[interval.op as usize]);
+            let needs = arrivals.needed_by(&interval);
             let ready = arrivals.all.get(needs as usize).map_or(f64::MIN, |arrival| arrival.at);
-            sweep.add(&interval, kind, needs, ready, next);
+            sweep.add(&interval, needs, ready, next);
         }
         sweep.close_until(f64::MAX);
-        Timeline { start, segments: sweep.segments }
-    };
-    let timelines = job.ranks().iter().enumerate().map(timeline).collect();
-    (timelines, kinds)
+        Self { start, segments: sweep.segments }
+    }
 }
 
 /// An op's end, moved back to the start of a later op that it barely overlaps. The timers of two
@@ -205,8 +152,8 @@ impl Sweep {
     }
 
     /// `next` is when the op after it is posted.
-    fn add(&mut self, interval: &Interval, kind: u32, needs: u32, ready: f64, next: f64) {
-        let Interval { op, enters, posted, blocked, ended } = *interval;
+    fn add(&mut self, interval: &Interval, needs: u32, ready: f64, next: f64) {
+        let Interval { op, kind, enters, posted, blocked, ended, .. } = *interval;
         self.close_until(posted);
         let work = self.advance(posted);
         let segment = self.push(op, kind, work);

@@ -156,6 +156,15 @@ fn micro_batches_of_uneven_length_slow_a_pipeline_as_the_replay_says() {
 }
 
 #[test]
+fn a_heavy_stage_does_not_hide_uneven_batches() {
+    let mut length = noise(6, 6.0);
+    let forward = |rank, _| (4.0 + length()) * if rank < 16 { 1.0 } else { 1.5 };
+    let timing = Program::pipeline([2, 16, 8], 20, forward).run().timing();
+    assert_eq!(timing.culprits[0].kind, Kind::Stages(vec![1]));
+    assert_eq!(timing.losses[0].pattern, Pattern::UnevenWork);
+}
+
+#[test]
 fn an_even_pipelines_bubble_is_no_fault() {
     let timing = Program::pipeline([4, 2, 4], 12, |_, _| 10.0).run().on_hosts_of(2).timing();
     assert!(

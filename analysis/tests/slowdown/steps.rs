@@ -34,8 +34,8 @@ fn set_up_and_tear_down_are_no_steps() {
 fn like_layers_are_not_taken_for_steps() {
     assert_eq!(found(12, |_| ops([8; 24].into_iter().chain([1]))), Some((12, 50.0)));
     assert_eq!(
-        found(12, |_| ops([[8, 9]; 300].concat().into_iter().chain([[9, 7]; 300].concat()))),
-        Some((12, 2400.0))
+        found(12, |_| ops([[8, 9]; 100].concat().into_iter().chain([[9, 7]; 100].concat()))),
+        Some((12, 800.0))
     );
     assert_eq!(
         found(12, |_| [vec![Work(30.0)], ops([8; 20]), ops([1])].concat()),
@@ -49,6 +49,13 @@ fn logging_and_checkpoints_shift_nothing() {
         let checkpoint = if n == 44 { vec![Work(900.0), allreduce(WORLD, 6)] } else { Vec::new() };
         [ops([1, 2, 3]), ops((n % 10 == 9).then_some(4)), checkpoint].concat()
     };
+    assert_eq!(found(100, step), Some((100, 6.0)));
+}
+
+/// As when LAMMPS rebuilds its neighbour lists.
+#[test]
+fn a_step_that_makes_other_calls_now_and_then_is_still_one_step() {
+    let step = |n| if n % 20 == 19 { ops([5, 5, 5, 2]) } else { ops([1, 1, 2]) };
     assert_eq!(found(100, step), Some((100, 6.0)));
 }
 

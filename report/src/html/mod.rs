@@ -174,7 +174,7 @@ fn figures(view: &View<'_>, out: &mut String) {
     };
     let share = |share: Option<f64>| share.map(|_| format!("{hedge}{}", words::percent(share)));
     let figures = [
-        ("Step time", steps.as_ref().map(|steps| duration(steps.p50_ns as u64))),
+        ("Median step", steps.as_ref().map(|steps| duration(steps.p50_ns as u64))),
         ("Steps", steps.as_ref().map(|steps| count(steps.count))),
         ("In communication", share(split.communication_share)),
         ("Of that, waiting", share(split.wait_share)),

@@ -79,11 +79,12 @@ impl Importer for JsonLines {
 
     fn read(&self, input: Input<'_>) -> Reading<Self::Held> {
         let mut reader = Reader::default();
-        let (mut read, mut bad, mut first_bad) = (0, 0, None);
+        // A line with no quotes in it, such as a comment, was no op.
+        let (mut read, mut bad, mut lost, mut first_bad) = (0, 0, false, None);
         let end = lines::read(input.content.into_reader(), |line| {
             read += usize::from(!line.trim_ascii().is_empty());
             if let Err(why) = reader.add(line.trim_ascii()) {
-                bad += 1;
+                (bad, lost) = (bad + 1, lost || line.contains(&b'"'));
                 first_bad.get_or_insert(format!("object {read}: {why}"));
             }
             if read < MAX_CALLS { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -95,7 +96,8 @@ impl Importer for JsonLines {
         faults.extend(
             (read >= MAX_CALLS).then(|| format!("only its first {MAX_CALLS} lines are read")),
         );
-        reader.ranks.values_mut().for_each(|rank| rank.cut = !faults.is_empty());
+        let cut = lost || end.error.is_some() || read >= MAX_CALLS;
+        reader.ranks.values_mut().for_each(|rank| rank.cut = cut);
         Reading { held: Some(reader.ranks).filter(|ranks| !ranks.is_empty()), faults }
     }
 
