@@ -10,7 +10,7 @@ use crate::kernel::{CHANNELS, Expected};
 use crate::names::{Algos, TypeByte};
 use crate::process;
 use crate::sequence::Sequence;
-use crate::setup::{self, Session};
+use crate::setup::Session;
 
 const LIBRARY: &str = "nccl";
 
@@ -202,7 +202,7 @@ impl Comm {
         let profiler = self.recorder.profiler().clone();
         self.flight.close();
         drop(self.recorder);
-        setup::flush(&profiler);
+        profiler.flush_soon();
     }
 }
 

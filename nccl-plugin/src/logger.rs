@@ -17,19 +17,19 @@ const INFO: c_int = 3;
 const SUBSYSTEMS: c_ulong = 0x4000 | 0x1;
 
 /// NCCL's logger and how many communicators there are. After the last, NCCL may be unloaded.
-static NCCL: Mutex<(Option<NcclLogger>, usize)> = Mutex::new((None, 0));
+static NCCL: resident::PerProcess<Mutex<(Option<NcclLogger>, usize)>> = resident::PerProcess::new();
 
 /// Notes a new communicator.
 pub(crate) fn attach(logger: Option<NcclLogger>) {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| resident::add_log_sink(to_nccl));
-    let mut nccl = NCCL.lock();
+    let mut nccl = NCCL.get().lock();
     *nccl = (logger.or(nccl.0), nccl.1 + 1);
 }
 
 /// Notes that a communicator has gone.
 pub(crate) fn detach() {
-    let mut nccl = NCCL.lock();
+    let mut nccl = NCCL.get().lock();
     let left = nccl.1.saturating_sub(1);
     *nccl = (nccl.0.filter(|_| left > 0), left);
 }
@@ -41,7 +41,7 @@ fn nccl_shows_warnings() -> bool {
 }
 
 fn to_nccl(level: Level, line: &str) -> bool {
-    let logger = NCCL.lock().0;
+    let logger = NCCL.get().lock().0;
     let (Some(logger), Ok(line)) = (logger, CString::new(line.replace('\0', " "))) else {
         return false;
     };

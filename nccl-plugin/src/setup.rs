@@ -1,23 +1,16 @@
 //! What outlives the plugin's communicators: the process's profiler and the GPUs' clocks.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
-use collscope_profiler::{Profiler, resident};
+use collscope_profiler::Profiler;
+use collscope_profiler::resident::{self, PerProcess};
 use parking_lot::Mutex;
 
 use crate::abi::guarded;
 use crate::clock::GpuClock;
 use crate::{handler, process};
 
-/// How long `finalize` waits for a slow file system.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(50);
-
-/// The process that the session belongs to. A forked child starts its own.
-static OWNER: AtomicU32 = AtomicU32::new(0);
+static SESSION: PerProcess<OnceLock<Option<Session>>> = PerProcess::new();
 
 pub(crate) struct Session {
     pub profiler: Profiler,
@@ -38,13 +31,7 @@ impl Session {
 
 /// The session, which the first communicator starts. `None` if profiling is off.
 pub(crate) fn session(comm_id: u64) -> Option<&'static Session> {
-    static SESSION: Mutex<Option<&'static Session>> = Mutex::new(None);
-    let mut session = SESSION.lock();
-    if OWNER.swap(std::process::id(), Relaxed) != std::process::id() {
-        *session = None;
-        *session = start(comm_id).map(|started| &*Box::leak(Box::new(started)));
-    }
-    *session
+    SESSION.get().get_or_init(|| start(comm_id)).as_ref()
 }
 
 fn start(comm_id: u64) -> Option<Session> {
@@ -57,20 +44,7 @@ fn start(comm_id: u64) -> Option<Session> {
 }
 
 extern "C" fn before_exit() {
-    if OWNER.load(Relaxed) == std::process::id() {
+    if SESSION.get().get().is_some() {
         guarded(handler::before_exit);
-    }
-}
-
-/// Flushes the record. If that is slow it goes on in the background.
-pub(crate) fn flush(profiler: &Profiler) {
-    let (flushing, done) = mpsc::channel::<()>();
-    let profiler = profiler.clone();
-    let flusher = thread::Builder::new().name("collscope-flush".into()).spawn(move || {
-        profiler.flush();
-        drop(flushing);
-    });
-    if flusher.is_ok() {
-        let _ = done.recv_timeout(FLUSH_PATIENCE);
     }
 }

@@ -17,6 +17,8 @@ use crate::stacks::Reason;
 use crate::store::disk;
 
 const DEFAULT_NAME: &str = "rank{rank}-{host}-{pid}-{time}.dump";
+/// The samples in a dump whose record has a file too. They would be most of its size.
+const DUMPED_SAMPLES: usize = 512;
 
 pub(super) struct Dumps {
     template: Option<String>,
@@ -106,8 +108,11 @@ impl Files {
         let (nonce, number) = (image.header().nonce.get(), DRAFTS.fetch_add(1, Relaxed));
         let draft = path.with_file_name(format!(".{nonce:x}-{number}.tmp"));
         let file = disk::create(&draft)?;
+        let has_record = store.is_mapped() || self.recorder.snapshot_path.is_some();
+        let most_samples =
+            if kind == FileKind::Dump && has_record { DUMPED_SAMPLES } else { usize::MAX };
         let copying = store.copying.read();
-        let written = write_copy(image, kind, beat_ns, &file);
+        let written = write_copy(image, kind, beat_ns, most_samples, &file);
         drop(copying);
         // A file server reports a full disk only when the data reaches it.
         let written = written.and_then(|()| file.sync_data());

@@ -8,17 +8,17 @@
 mod last_words;
 mod logger;
 mod outer_call;
+mod per_process;
 
 use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 pub use last_words::{keep_last_words, note_exception};
 pub use logger::{LogSink, add_log_sink};
 pub use outer_call::{OuterCall, has_outer_layer, set_outer_call, within_outer_call};
+pub use per_process::PerProcess;
 
 pub use crate::process::host_name;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -124,20 +124,9 @@ fn settings() -> Config {
     config
 }
 
-/// A forked child gets a fresh cell, since another thread of its parent may have been filling the
-/// one that it inherited.
 fn of_this_process() -> &'static OnceLock<Profiler> {
-    static CURRENT: AtomicPtr<(u32, OnceLock<Profiler>)> = AtomicPtr::new(std::ptr::null_mut());
-    let pid = std::process::id();
-    loop {
-        let seen = CURRENT.load(Acquire);
-        // SAFETY: it is null or a leaked box, which is only ever shared.
-        if let Some((_, cell)) = unsafe { seen.as_ref() }.filter(|(owner, _)| *owner == pid) {
-            return cell;
-        }
-        let fresh = Box::into_raw(Box::new((pid, OnceLock::new())));
-        let _ = CURRENT.compare_exchange(seen, fresh, AcqRel, Acquire);
-    }
+    static PROFILER: PerProcess<OnceLock<Profiler>> = PerProcess::new();
+    PROFILER.get()
 }
 
 #[cfg(test)]

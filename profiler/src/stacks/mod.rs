@@ -115,10 +115,11 @@ fn save(recorder: &Recorder, reason: Reason, ops: u64) {
     });
 
     let section = store.image().section(Section::Stacks).or_else(|| {
-        let _ = store.make_room(StackSection::WORDS);
-        store.add_section(Section::Stacks, StackSection::WORDS)
+        let hole = StackSection::HEAD_WORDS..StackSection::WORDS;
+        store.add_sparse_section(Section::Stacks, StackSection::WORDS, hole)
     });
-    match section.and_then(StackSection::new) {
+    let has_room = |section: &StackSection<'_>| store.reserve(section.room_for(&stacks));
+    match section.and_then(StackSection::new).filter(has_room) {
         Some(section) => section.write(taken_ns, ops, &stacks),
         None => warning!("the record has no room for the stacks; raise max_record_size"),
     }

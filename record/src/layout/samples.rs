@@ -152,12 +152,12 @@ impl<'a> SampleRing<'a> {
         (stamp == number + 1 && entry[0].get() == stamp).then(|| SampleWords::unpack(words))
     }
 
-    /// Writes the samples that are whole into `out`, a copy of the section.
-    pub fn copy_to(&self, out: &mut [u64]) {
+    /// Writes those of the `most` latest samples that are whole into `out`, a copy of the section.
+    pub fn copy_to(&self, out: &mut [u64], most: usize) {
         let range = self.range();
         out.fill(0);
         out[0] = range.end;
-        for number in range {
+        for number in range.rev().take(most) {
             if let Some(sample) = self.get(number) {
                 let at = Self::words(number as usize % self.entries.len());
                 out[at] = number + 1;

@@ -62,6 +62,15 @@ impl<'a> StackSection<'a> {
         &self.0[..(self.0[2].get() as usize).saturating_add(Self::HEAD_WORDS).min(self.0.len())]
     }
 
+    /// The words that writing these stacks may touch.
+    pub fn room_for(self, stacks: &[SavedStack]) -> &'a [AtomicU64] {
+        let texts = stacks.iter().flat_map(|stack| {
+            ["", &stack.name].into_iter().chain(stack.frames.iter().map(|(text, _)| &**text))
+        });
+        let words: usize = texts.map(|text| 1 + text.len().div_ceil(8)).sum();
+        self.0.get(..Self::HEAD_WORDS + words).unwrap_or(self.0)
+    }
+
     /// Replaces the stacks with as many of these as fit. Only one thread at a time may.
     pub fn write(self, taken_ns: u64, ops: u64, stacks: &[SavedStack]) {
         self.0[0].set(0);

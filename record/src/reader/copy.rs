@@ -10,14 +10,20 @@ use zerocopy::IntoBytes;
 
 use crate::layout::{
     CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, Names, OpSlot, Overlay,
-    SampleRing, Section, SiteBlock, Wire, comm_flags,
+    SampleRing, Section, SiteBlock, StackSection, Wire, comm_flags,
 };
 
 const PAGE_WORDS: usize = 512;
 
 /// Copies a record that may be changing into an empty file, leaving out torn slots.
 /// Empty pages become holes.
-pub fn write_copy(image: Image<'_>, kind: FileKind, beat_ns: u64, file: &File) -> io::Result<()> {
+pub fn write_copy(
+    image: Image<'_>,
+    kind: FileKind,
+    beat_ns: u64,
+    most_samples: usize,
+    file: &File,
+) -> io::Result<()> {
     let taken = super::unix_now_ns();
     // Names and blocks are written before what refers to them, so they are copied after it.
     let mut copied = Vec::new();
@@ -29,7 +35,7 @@ pub fn write_copy(image: Image<'_>, kind: FileKind, beat_ns: u64, file: &File) -
     }
     for (at, body) in image.sections(Section::Samples) {
         buffer.resize(body.len(), 0);
-        SampleRing::new(body).inspect(|ring| ring.copy_to(&mut buffer));
+        SampleRing::new(body).inspect(|ring| ring.copy_to(&mut buffer, most_samples));
         write_words(file, at, &buffer)?;
         copied.push(at..at + body.len());
     }
@@ -38,6 +44,11 @@ pub fn write_copy(image: Image<'_>, kind: FileKind, beat_ns: u64, file: &File) -
         // A name that came meanwhile was not copied.
         let length = buffer.len() as u64;
         buffer.first_mut().into_iter().for_each(|used| *used = length - 1);
+        write_words(file, at, &buffer)?;
+        copied.push(at..at + body.len());
+    }
+    for (at, body) in image.sections(Section::Stacks) {
+        copy_words(StackSection::new(body).map_or(body, StackSection::used), &mut buffer);
         write_words(file, at, &buffer)?;
         copied.push(at..at + body.len());
     }
