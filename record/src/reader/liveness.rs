@@ -43,7 +43,8 @@ pub fn process_start(pid: u32) -> Option<u64> {
 }
 
 fn process_state(pid: u32) -> Option<(char, u64)> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // QEMU makes up a start time when a process reads its own `/proc/<pid>/stat`, but not here.
+    let stat = fs::read(format!("/proc/{pid}/task/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
     Some((fields.next()?.chars().next()?, fields.nth(18)?.parse().ok()?))
