@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use collscope_analysis::compare::compare;
 use collscope_report::{compare as words, html};
 
-use crate::export::file;
 use crate::input::{self, Options};
 use crate::output::{self, Exit};
+use crate::output_file;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,16 +53,16 @@ fn percentage(text: &str) -> Result<f64, String> {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let page_on_stdout = args.html.as_deref().is_some_and(file::is_stdout);
+    let page_on_stdout = args.html.as_deref().is_some_and(output_file::is_stdout);
     ensure!(!(page_on_stdout && args.json), "--json needs standard output: give --html a file");
     let load = |path| input::load(slice::from_ref(path), &Options::default());
     let (before, after) = (load(&args.before)?, load(&args.after)?);
     let comparison = compare(&before, &after, args.threshold);
     if let Some(path) = &args.html {
-        file::spare_inputs(path, slice::from_ref(&args.before), &before)?;
-        file::spare_inputs(path, slice::from_ref(&args.after), &after)?;
+        output_file::spare_inputs(path, slice::from_ref(&args.before), &before)?;
+        output_file::spare_inputs(path, slice::from_ref(&args.after), &after)?;
         let page = html::compare::render(&comparison, args.threshold);
-        file::write(path, |out| out.write_all(page.as_bytes()))?;
+        output_file::write(path, |out| out.write_all(page.as_bytes()))?;
     }
     if args.json {
         output::print_json(&words::json(&comparison, args.threshold))?;
