@@ -40,6 +40,20 @@ impl Collective {
     }
 }
 
+/// The commonest collective has a copy of the op's path to itself.
+pub(crate) extern "C-unwind" fn allreduce(wrapper: &Wrapper, call: Call) -> c_int {
+    wrapper.around(
+        call,
+        #[inline(always)]
+        |site| {
+            let comm = wrapper.comm(call, 5)?;
+            let arguments = Arguments { wrapper, call, comm, collective: Collective::AllReduce };
+            Some(comm.begin(wrapper.mpi, arguments.op()?.call_site(site)))
+        },
+        end,
+    )
+}
+
 pub(crate) extern "C-unwind" fn blocking(wrapper: &Wrapper, call: Call) -> c_int {
     wrapper.around(call, |site| Arguments::of(wrapper, call)?.begin(site, false), end)
 }
@@ -91,21 +105,7 @@ impl<'a> Arguments<'a> {
         })
     }
 
-    #[inline(always)]
     fn begin(self, site: CallSite, nonblocking: bool) -> Option<ActiveOp> {
-        let (mpi, comm) = (self.wrapper.mpi, self.comm);
-        let complete = |op| complete(op, self.wrapper.algo, site, nonblocking);
-        match self.collective {
-            // The commonest has a copy of the op's path to itself.
-            Collective::AllReduce if !comm.is_inter() => {
-                Some(comm.begin(mpi, complete(self.reducing(OpKind::AllReduce, self.data(2)?))))
-            }
-            _ => self.begin_other(site, nonblocking),
-        }
-    }
-
-    #[inline(never)]
-    fn begin_other(self, site: CallSite, nonblocking: bool) -> Option<ActiveOp> {
         let Self { wrapper, comm, collective, .. } = self;
         if matches!(collective, Collective::AllToAllV | Collective::AllToAllW) && !comm.is_inter() {
             let (send, receive) = self.bytes_per_peer()?;

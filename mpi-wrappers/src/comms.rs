@@ -122,7 +122,10 @@ impl Comm {
     #[inline(always)]
     pub fn begin(&self, mpi: &Mpi, op: Op<'_>) -> ActiveOp {
         let op = if self.id.is_some() { op } else { op.unmatched() };
-        self.record(mpi).begin(op.mpi(mpi.thread()))
+        let thread = mpi.thread();
+        // SAFETY: below `MPI_THREAD_MULTIPLE` the program makes one call at a time, and ops on this
+        // communicator are begun and counted only inside its calls.
+        unsafe { self.record(mpi).begin_unlocked_if(thread.is_none(), op.mpi(thread.unwrap_or(0))) }
     }
 
     /// The same, out of line, for calls that are rare or slow anyway.

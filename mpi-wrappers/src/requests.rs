@@ -5,10 +5,10 @@
 //! entry has a serial number, and a wait notes the numbers before it is passed on.
 
 use std::ffi::c_int;
+use std::ops::DerefMut;
 use std::sync::Arc;
 
-use collscope_profiler::{ActiveOp, CallSite, Moment, Op, Waiting};
-use parking_lot::{Mutex, MutexGuard};
+use collscope_profiler::{ActiveOp, CallSite, Moment, Op, SpinLock, Waiting};
 use rustc_hash::FxHashMap;
 
 use crate::abi::Handle;
@@ -79,10 +79,6 @@ impl Pending {
     #[inline(always)]
     pub fn transfer(op: ActiveOp, receive: Option<Receive>) -> Self {
         Self { op, receive, cancelled: false }
-    }
-
-    pub fn wait(&mut self, how: Waiting, now: Moment) {
-        self.op.wait(how, now);
     }
 
     #[inline(always)]
@@ -209,7 +205,9 @@ impl Request {
 
     #[inline(always)]
     pub fn wait(&mut self, how: Waiting, now: Moment) {
-        self.ops().for_each(|pending| pending.wait(how, now));
+        for pending in self.ops() {
+            pending.op.wait(how, now);
+        }
     }
 
     pub fn stop_waiting(&mut self) {
@@ -279,12 +277,12 @@ impl Table {
 }
 
 #[derive(Default)]
-pub(crate) struct Requests(Mutex<Table>);
+pub(crate) struct Requests(SpinLock<Table>);
 
 impl Requests {
     /// Make no MPI call, and end no op, while it is locked.
     #[inline(always)]
-    pub fn lock(&self) -> MutexGuard<'_, Table> {
+    pub fn lock(&self) -> impl DerefMut<Target = Table> {
         self.0.lock()
     }
 

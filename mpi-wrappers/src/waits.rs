@@ -142,9 +142,9 @@ impl Wait<'_> {
         let (mut done, mut table) = (SmallVec::<[(Request, usize); FEW]>::new(), None);
         self.completed(noted, code, |it, status| {
             let table = table.get_or_insert_with(|| mpi.requests.lock());
-            done.extend(
-                table.take_completed(it.handle, it.serial).map(|request| (request, status)),
-            );
+            if let Some(request) = table.take_completed(it.handle, it.serial) {
+                done.push((request, status));
+            }
         });
         if !self.polls && done.len() < noted.len() {
             let table = table.get_or_insert_with(|| mpi.requests.lock());

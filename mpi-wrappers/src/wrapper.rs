@@ -12,6 +12,7 @@ use collscope_profiler::{ActiveOp, CallSite, DType, Label, Op, OpKind, Profiler}
 use crate::abi::Handle;
 use crate::call::Call;
 use crate::callers::Callers;
+use crate::collectives::Collective;
 use crate::comms::{Comm, Comms};
 use crate::datatypes::Datatypes;
 use crate::functions::{Action, Form, Function};
@@ -33,12 +34,12 @@ pub(crate) struct Mpi {
 }
 
 impl Mpi {
-    /// The number of the calling thread, where that matters.
+    /// The number of the calling thread, if others may be inside MPI too.
     #[inline(always)]
-    pub fn thread(&self) -> u32 {
+    pub fn thread(&self) -> Option<u32> {
         static THREADS: AtomicU32 = AtomicU32::new(0);
         thread_local!(static NUMBER: Cell<u32> = Cell::new(THREADS.fetch_add(1, Relaxed)));
-        if self.thread_multiple.load(Relaxed) { NUMBER.get() } else { 0 }
+        self.thread_multiple.load(Relaxed).then(|| NUMBER.get())
     }
 }
 
@@ -107,6 +108,7 @@ impl Wrapper {
         };
         let (mpi, function) = (MPI.get_or_init(start).as_ref()?, Function::parse(name)?);
         let handler: Handler = match (function.action, function.form) {
+            (Action::Collective(Collective::AllReduce), Form::Blocking) => collectives::allreduce,
             (Action::Collective(_), Form::Blocking) => collectives::blocking,
             (Action::Collective(_), Form::Nonblocking) => collectives::nonblocking,
             (Action::Collective(_), Form::Persistent) => collectives::persistent,
@@ -155,11 +157,16 @@ impl Wrapper {
         before: impl FnOnce(CallSite) -> Option<T>,
         after: impl FnOnce(T, c_int),
     ) -> c_int {
-        let begun = guarded(|| before(self.mpi.callers.site(call)?)).flatten();
+        let mut begun = None;
+        guarded(
+            #[inline(always)]
+            || begun = self.mpi.callers.site(call).and_then(before),
+        );
         let code = call.pass_to(self.real);
-        if let Some(begun) = begun {
-            guarded(|| after(begun, code));
-        }
+        guarded(
+            #[inline(always)]
+            || begun.take().map(|begun| after(begun, code)),
+        );
         code
     }
 

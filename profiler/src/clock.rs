@@ -8,9 +8,8 @@ use collscope_record::layout::TickScale;
 
 #[derive(Clone)]
 pub(crate) struct Clock {
-    source: quanta::Clock,
-    /// quanta reads the time-stamp counter, so that can be done here without a call.
-    is_tsc: bool,
+    /// Where the ticks count from if they are the system's nanoseconds. `None` if they are cycles.
+    system_start: Option<Instant>,
     pub scale: TickScale,
     /// With 60 fractional bits, so that no op pays for a division.
     ticks_per_ns: u64,
@@ -18,16 +17,16 @@ pub(crate) struct Clock {
 
 static CLOCK: OnceLock<Clock> = OnceLock::new();
 
+/// It sleeps for a millisecond. The crates for this spin for up to 200 ms, in every rank of a job.
 fn calibrate() -> Clock {
-    let source = quanta::Clock::new();
     let start = Instant::now();
-    let scale = measure_scale(|| source.raw(), || start.elapsed().as_nanos() as u64);
+    let system_start = (!has_steady_counter()).then_some(start);
+    let unscaled = Clock { system_start, scale: TickScale(1 << 32), ticks_per_ns: 0 };
+    let scale = measure_scale(|| unscaled.ticks(), || start.elapsed().as_nanos() as u64);
     let ticks_per_ns = u64::try_from((1u128 << 92) / u128::from(scale.0)).unwrap_or(u64::MAX);
-    let is_tsc = [tsc(), Some(source.raw()), tsc()].is_sorted();
-    Clock { source, is_tsc, scale, ticks_per_ns }
+    Clock { system_start, scale, ticks_per_ns }
 }
 
-/// quanta's own calibration is thrown off if the thread is preempted in it.
 fn measure_scale(ticks: impl Fn() -> u64, now_ns: impl Fn() -> u64) -> TickScale {
     let first = together(&ticks, &now_ns);
     thread::sleep(Duration::from_millis(1));
@@ -48,17 +47,44 @@ fn together(ticks: impl Fn() -> u64, now_ns: impl Fn() -> u64) -> (u64, u64) {
     (ticks, ns)
 }
 
-#[inline(always)]
-fn tsc() -> Option<u64> {
+/// Whether the cycle counter runs at one rate, whatever the processor's speed and sleep state.
+fn has_steady_counter() -> bool {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction.
-    let ticks = Some(unsafe { std::arch::x86_64::_rdtsc() });
+    {
+        use std::arch::x86_64::__cpuid;
+        const POWER_LEAF: u32 = 0x8000_0007;
+        const INVARIANT_TSC: u32 = 1 << 8;
+        !cfg!(miri)
+            && __cpuid(0x8000_0000).eax >= POWER_LEAF
+            && __cpuid(POWER_LEAF).edx & INVARIANT_TSC != 0
+    }
     #[cfg(not(target_arch = "x86_64"))]
-    let ticks = None;
-    ticks
+    cfg!(target_arch = "aarch64")
+}
+
+#[inline(always)]
+fn cycle_counter() -> u64 {
+    cfg_select! {
+        // SAFETY: every x86-64 processor has the instruction.
+        target_arch = "x86_64" => unsafe { std::arch::x86_64::_rdtsc() },
+        target_arch = "aarch64" => {
+            let ticks;
+            // SAFETY: Linux lets every process read this register.
+            unsafe { std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nostack)) };
+            ticks
+        }
+        _ => 0,
+    }
+}
+
+/// Never 0 or 1, which a record keeps for other meanings.
+#[cold]
+fn system_ticks(start: Instant) -> u64 {
+    start.elapsed().as_nanos() as u64 + 2
 }
 
 impl Clock {
+    #[inline]
     pub fn get() -> &'static Self {
         CLOCK.get().unwrap_or_else(|| {
             let _no_fork = crate::process::delay_forks();
@@ -68,12 +94,7 @@ impl Clock {
 
     #[inline(always)]
     pub fn ticks(&self) -> u64 {
-        self.is_tsc.then(tsc).flatten().unwrap_or_else(|| self.ticks_by_call())
-    }
-
-    #[cfg_attr(target_arch = "x86_64", cold)]
-    fn ticks_by_call(&self) -> u64 {
-        self.source.raw()
+        self.system_start.map_or_else(cycle_counter, system_ticks)
     }
 
     /// Nanoseconds as ticks, rounded up. Never 0, which stands for no time at all.

@@ -76,17 +76,26 @@ impl Communicator {
     #[inline(always)]
     #[track_caller]
     pub fn begin_exclusive(&mut self, op: Op<'_>) -> ActiveOp {
-        let Some(state) = self.state() else { return ActiveOp(None) };
         let alone = Arc::strong_count(&self.life) == 1;
         // Acquires what was begun through a clone that has since been dropped.
         fence(Acquire);
         // SAFETY: ops begin only through a handle, and this is the only one.
-        let lock = || {
-            if alone {
-                unsafe { state.begins.make_guard_unchecked(()) }
-            } else {
-                state.begins.lock()
-            }
+        unsafe { self.begin_unlocked_if(alone, op) }
+    }
+
+    /// The same as [`begin`](Self::begin), but it takes no lock if `serialized`.
+    ///
+    /// # Safety
+    /// If `serialized`, no other thread begins an op on it, or counts a receive, meanwhile.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn begin_unlocked_if(&self, serialized: bool, op: Op<'_>) -> ActiveOp {
+        let Some(state) = self.state() else { return ActiveOp(None) };
+        let lock = || match serialized {
+            // SAFETY: the caller promises it.
+            true => unsafe { state.begins.make_guard_unchecked(()) },
+            false => state.begins.lock(),
         };
         state.begin(lock, &op, None, Location::caller())
     }
