@@ -55,6 +55,8 @@ pub struct Timeline<'a> {
     pub trouble: Option<Trouble>,
     /// When the trouble showed, or else the last sign of life from any rank.
     pub end: Option<i64>,
+    /// When the first op timed out, if that was the first failure.
+    pub gave_up: Option<i64>,
 }
 
 impl<'a> Timeline<'a> {
@@ -69,17 +71,20 @@ impl<'a> Timeline<'a> {
         let seen =
             records.iter().enumerate().filter_map(|(at, rank)| clocks.moment(at, rank.as_of));
         let end = trouble.and_then(|trouble| trouble.at).or(seen.max());
-        Self { records, view, clocks, ranks, trouble, end }
+        // An op that goes on waiting past its timeout has no end.
+        let deadlines = ranks.iter().enumerate().filter_map(|(rank, times)| {
+            let op = times.failure?;
+            clocks.moment(rank, op.begin.max(op.started))?.checked_add(timeout(op)?)
+        });
+        let gave_up = trouble
+            .filter(|trouble| trouble.is_timeout)
+            .and_then(|trouble| trouble.at.or(deadlines.min()));
+        Self { records, view, clocks, ranks, trouble, end, gave_up }
     }
 
     /// Whether the first failure was an error, which ends all waiting, and not a timeout.
     pub fn began_with_an_error(&self) -> bool {
         self.trouble.is_some_and(|trouble| !trouble.is_timeout)
-    }
-
-    /// When the first op timed out, if that was the first failure.
-    pub fn gave_up(&self) -> Option<i64> {
-        self.trouble.filter(|trouble| trouble.is_timeout)?.at
     }
 
     /// When a rank's record was last current.
@@ -110,8 +115,7 @@ impl<'a> Timeline<'a> {
     pub fn patience(&self, rank: usize, op: &OpRecord) -> i64 {
         let ended = matches!(self.records[rank].liveness, Liveness::Exited | Liveness::Silent);
         let floor = if ended { ENDED_PATIENCE } else { LIVE_PATIENCE };
-        let timeout = op.call.timeout_ms.filter(|&ms| ms > 0);
-        let timeout = timeout.map_or(i64::MAX, |ms| ms.min(1 << 40) as i64 * MILLISECOND);
+        let timeout = timeout(op).unwrap_or(i64::MAX);
         let limit = if timed_out(op) { timeout / 2 } else { timeout };
         floor.max(self.ranks[rank].usual_ns.saturating_mul(2)).min(limit)
     }
@@ -140,6 +144,11 @@ impl<'a> Timeline<'a> {
 
 pub fn timed_out(op: &OpRecord) -> bool {
     op.state == OpState::Ended(WorkResult::Timeout)
+}
+
+/// How long an op was given.
+pub fn timeout(op: &OpRecord) -> Option<i64> {
+    op.call.timeout_ms.filter(|&ms| ms > 0).map(|ms| ms.min(1 << 40) as i64 * MILLISECOND)
 }
 
 fn landmarks(rank: &Rank, view: View) -> RankTimes<'_> {

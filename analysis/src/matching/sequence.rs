@@ -126,6 +126,14 @@ impl<'a> Participant<'a> {
         self.counted |= issued.is_some();
     }
 
+    /// Moves all its positions up.
+    pub(super) fn shift(&mut self, by: u64) {
+        let positions = self.entries.iter_mut().map(|entry| &mut entry.position);
+        for position in positions.chain([&mut self.issued, &mut self.completed]) {
+            *position = position.saturating_add(by);
+        }
+    }
+
     /// The same rank and role, with no op issued yet.
     pub(super) fn emptied(&self) -> Self {
         Self { entries: Vec::new(), issued: 0, completed: 0, ..*self }

@@ -8,6 +8,9 @@ use super::sequence::{Draft, Entry, Participant, Sequence, SequenceKind, index_o
 use super::tags;
 use crate::sorted;
 
+/// How many of a rank's latest ops are searched for a collective that a peer has too.
+const SEARCHED: usize = 256;
+
 /// One rank's sends to a peer, or its receives from one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct End {
@@ -76,7 +79,7 @@ pub(super) fn pair(job: &Job, global_rank: impl Fn(CommId, u32) -> Option<u32>) 
             drafts.extend(by_tag.map(|(tag, ends)| (sequence(tag, exact && whole, false), ends)));
         } else {
             let ends_unreported = never_seen_to_end(job, &pair);
-            if !exact {
+            if !exact && !level_at_a_collective(job, &mut pair) {
                 line_up(&mut pair, ends_unreported);
             }
             drafts.push((sequence(None, exact, ends_unreported), pair));
@@ -124,10 +127,40 @@ fn line_up(pair: &mut [Participant], ends_unreported: bool) {
     };
     let common = pair.iter().map(frontier).max().unwrap_or(0);
     for end in pair {
-        let shift = common - frontier(end);
-        for entry in &mut end.entries {
-            entry.position = entry.position.saturating_add(shift);
-        }
-        (end.issued, end.completed) = (end.issued.saturating_add(shift), common);
+        end.shift(common - frontier(end));
+        end.completed = common;
     }
+}
+
+/// Where batches are unmarked, one end may show a transfer as open long after the other finished
+/// it. The ends are then taken to have been level at the last collective that their ranks share.
+/// Says whether there is one, and whether what they finished fits that.
+fn level_at_a_collective(job: &Job, pair: &mut [Participant]) -> bool {
+    let [one, other] = pair else { return false };
+    if !one.member.is_some_and(|member| member.batches_unmarked) {
+        return false;
+    }
+    let collectives = |end: &Participant| {
+        let record = &job.ranks()[end.rank];
+        let latest = record.ops.iter().enumerate().rev().take(SEARCHED);
+        let finished = latest.filter(|(_, op)| !op.call.kind.is_p2p() && op.state.is_complete());
+        finished.map(|(at, op)| ((record.member_of(op).comm, op.seq), at))
+    };
+    let theirs: FxHashMap<_, usize> = collectives(other).collect();
+    let shared = collectives(one).find_map(|(key, at)| Some((at, *theirs.get(&key)?)));
+    // The position after the collective, if nothing was open before it.
+    let level = |end: &Participant, at: usize| {
+        let next = end.entries.iter().find(|entry| entry.op as usize > at);
+        Some(next.map_or(end.issued, |entry| entry.position))
+            .filter(|&level| level <= end.completed)
+    };
+    let Some((a, b)) = shared.and_then(|(a, b)| level(one, a).zip(level(other, b))) else {
+        return false;
+    };
+    let fits = one.completed - a <= other.issued - b && other.completed - b <= one.issued - a;
+    if fits {
+        one.shift(b.saturating_sub(a));
+        other.shift(a.saturating_sub(b));
+    }
+    fits
 }

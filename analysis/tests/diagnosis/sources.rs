@@ -253,3 +253,22 @@ fn a_root_that_waits_for_a_rank_which_only_a_count_shows_is_not_stalled() {
     }
     job.expect(Verdict::MissingRank, &[1], &[]);
 }
+
+/// gloo shows a transfer as open until the program waits for it.
+#[test]
+fn a_rank_that_posts_its_transfers_and_stops_is_found_in_a_wrapped_ring() {
+    let mut job = Script::new(3);
+    for state in [DONE, DONE, PENDING] {
+        job.warm_up(WORLD, 1);
+        for (rank, peer, state) in [(1, 2, DONE), (2, 1, state)] {
+            job.op(rank, WORLD, recv(8, peer), state);
+            job.op(rank, WORLD, send(8, peer), state);
+        }
+    }
+    job.each(0..2, WORLD, all_reduce(), PENDING);
+    for (rank, kept) in [(1, 8), (2, 5)] {
+        job.wrap(rank, kept);
+        job.ranks[rank as usize].members[0].batches_unmarked = true;
+    }
+    job.expect(Verdict::StalledRank, &[2], &[]);
+}

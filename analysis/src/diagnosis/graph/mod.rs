@@ -141,6 +141,12 @@ impl<'e, 'a> Graph<'e, 'a> {
         })
     }
 
+    /// Whether any op that a rank is in must or may wait for another rank.
+    pub fn waits_for_a_rank(&self, rank: usize) -> bool {
+        let mut ops = self.waits[rank].iter().map(|&id| &self.ops[id]);
+        ops.any(|op| !op.blockers.is_empty() || op.unaccounted() > 0)
+    }
+
     /// The ranks in a role.
     pub fn with_role(&self, role: Role) -> Vec<usize> {
         (0..self.roles.len()).filter(|&rank| self.roles[rank] == role).collect()

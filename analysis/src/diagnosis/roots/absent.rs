@@ -91,7 +91,7 @@ fn absent_or_extra<'a>(
         let mut needs = graph.awaited_by[rank].iter().filter(|&&id| !graph.ops[id].is_optional());
         needs.nth(1).is_none() && participant(rank).is_none_or(|p| p.counted)
     });
-    let gave_up = timeline.gave_up();
+    let gave_up = timeline.gave_up;
     let were_done = absent.iter().all(|&rank| match comm.mpi_rules {
         true => graph.ranks.has_finalized(rank),
         false => {

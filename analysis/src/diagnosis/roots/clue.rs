@@ -14,6 +14,8 @@ pub enum Clue {
     /// Others wait on them, and they wait on nobody.
     EndsTheChain,
     MostAwaited,
+    /// The op is all that they wait for, while its other ranks also wait for what they do next.
+    AwaitedElsewhere,
 }
 
 impl Clue {
@@ -32,6 +34,10 @@ impl Clue {
         let errors = those(|op| op.state == OpState::Ended(WorkResult::CommError));
         let some_started =
             open.ops().any(|(_, op)| op.state == OpState::Started || op.started.is_some());
+        let (held, free): (Vec<usize>, Vec<usize>) =
+            open.waiters().partition(|&rank| graph.waits_for_a_rank(rank));
+        let free =
+            matching.globals(free.into_iter().filter(|&rank| !graph.awaited_by[rank].is_empty()));
         let clues = [
             (errors.len() < open.inside.len(), Self::ReportedError, errors),
             (
@@ -41,6 +47,7 @@ impl Clue {
             ),
             (true, Self::EndsTheChain, chain_ends),
             (2 * awaited.len() <= open.inside.len(), Self::MostAwaited, awaited),
+            (!held.is_empty(), Self::AwaitedElsewhere, free),
         ];
         clues
             .into_iter()

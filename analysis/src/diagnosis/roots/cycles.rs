@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use collscope_model::OpKind;
-use collscope_model::job::History;
+use collscope_model::job::{History, OpRecord};
 
 use super::root::{Link, Root, RootKind, Subject, outvotes};
 use crate::diagnosis::bounds::Currency;
@@ -149,6 +149,11 @@ fn root<'a>(graph: &Graph, mut links: Vec<Link>) -> Root<'a> {
     let unlisted = (!unlisted.is_empty()).then_some(Assumption::DumpListsOnlyUnfinished);
     let lined_up =
         ops().filter_map(|op| op.place()).any(|(sequence, _)| !matching.sequences[sequence].exact);
+    // Ends that need not finish together may have been lined up wrongly.
+    let unmarked = |(rank, op): (usize, &OpRecord)| {
+        matching.rank(rank).member_of(op).batches_unmarked && !op.state.is_unreported()
+    };
+    let doubtful = doubtful || (lined_up && ops().filter_map(|op| op.sample).any(unmarked));
     let kind = if optional || doubtful { RootKind::LooseCycle } else { RootKind::Cycle };
     Root::new(kind, Subject::Cycle(links), ranks, decided && !doubtful)
         .assuming(lined_up.then_some(Assumption::TransfersLineUp))

@@ -1,11 +1,11 @@
 //! Roots at ranks that died, or that left no record.
 
-use collscope_model::WorkResult;
-use collscope_model::job::{History, Liveness, OpState};
+use collscope_model::job::{History, Liveness, OpRecord, OpState};
+use collscope_model::{OpKind, WorkResult};
 use rustc_hash::FxHashSet;
 
 use super::root::{Root, RootKind, Subject};
-use crate::diagnosis::graph::{Graph, Role};
+use crate::diagnosis::graph::{Graph, OpenOp, Role};
 use crate::diagnosis::timeline::{SNAPSHOT_HORIZON, timed_out};
 use crate::sorted;
 
@@ -137,14 +137,27 @@ fn without_record<'a>(graph: &Graph) -> Vec<Root<'a>> {
             continue;
         }
         blamed.extend(ranks.iter().copied());
-        let op = &graph.ops[id];
-        // Of two ranks, it may be the survivor's call that made the library abort the other.
-        let sized = op.sample.is_some_and(|(_, op)| op.call.count > Some(0));
-        let aborted =
-            job.comm(op.comm).aborts_on_mismatch && sized && job.comm(op.comm).size == Some(2);
-        let decided = (certain || ranks.len() == 1) && !aborted;
-        ranks.extend(evidence.matching.globals(op.waiters().filter(|_| aborted)));
+        let senders = unchecked_senders(graph, &graph.ops[id]);
+        let decided = (certain || ranks.len() == 1) && senders.is_empty();
+        ranks.extend(evidence.matching.globals(senders));
         roots.push(Root::new(RootKind::NoRecord, Subject::Op(id), sorted(ranks), decided));
     }
     roots
+}
+
+/// The ranks of an op that may have made the library abort a peer without a record, by sending it
+/// too much. That takes a message whose size no third rank confirms.
+fn unchecked_senders(graph: &Graph, open: &OpenOp) -> Vec<usize> {
+    let comm = graph.evidence.matching.job.comm(open.comm);
+    let sends_to_a_lost_rank = |&id: &usize| {
+        let open = &graph.ops[id];
+        let unchecked = |op: &OpRecord| match op.call.kind {
+            OpKind::Send => true,
+            OpKind::Recv => false,
+            _ => comm.size == Some(2) && op.call.count > Some(0),
+        };
+        open.absent_records > 0 && open.sample.is_some_and(|(_, op)| unchecked(op))
+    };
+    let senders = open.waiters().filter(|_| comm.aborts_on_mismatch);
+    senders.filter(|&rank| graph.waits[rank].iter().any(sends_to_a_lost_rank)).collect()
 }

@@ -13,9 +13,11 @@ use crate::matching::synchronises;
 use crate::sorted;
 
 pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
-    let held = held_by_other_ops(graph);
+    let held: Vec<bool> = (0..graph.waits.len())
+        .map(|rank| graph.waits[rank].len() > 1 && graph.waits_for_a_rank(rank))
+        .collect();
     let mut roots: Vec<Root> = graph.stuck().flat_map(|(id, _)| stalls(graph, id, &held)).collect();
-    let (full, rest): (Vec<_>, Vec<_>) = graph.ends().partition(|(_, op)| is_full(graph, op));
+    let (full, mut rest): (Vec<_>, Vec<_>) = graph.ends().partition(|(_, op)| is_full(graph, op));
     // An error spreads to ops that have nothing to do with its cause.
     let spread = graph.evidence.timeline.began_with_an_error() && !rest.is_empty();
     for (id, op) in full.into_iter().filter(|_| !graph.ranks.moving) {
@@ -28,6 +30,10 @@ pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
         let ranks = Clue::find(graph, op).map(|clue| clue.1).unwrap_or_default();
         roots.push(Root::new(kind, Subject::Op(id), ranks, false));
     }
+    let is_excused = |waiter: &Waiter| held[waiter.rank] && ends_with_others(waiter);
+    rest.retain(|(_, op)| {
+        op.finished.is_empty() || op.inside.is_empty() || !op.inside.iter().all(is_excused)
+    });
     roots.extend(unseen(graph, &rest));
     roots
 }
@@ -36,27 +42,6 @@ pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
 /// of a batch end together, and so do the ops of one `MPI_Waitall`.
 fn ends_with_others(waiter: &Waiter) -> bool {
     waiter.op().is_some_and(|op| op.call.kind.is_p2p() || op.wait != Wait::Unstated)
-}
-
-/// The ranks that wait for another rank, or share such an op with a rank that does.
-fn held_by_other_ops(graph: &Graph) -> Vec<bool> {
-    let leads_on =
-        |&id: &usize| !graph.ops[id].blockers.is_empty() || graph.ops[id].unaccounted() > 0;
-    let mut held: Vec<bool> =
-        graph.waits.iter().map(|waits| waits.len() > 1 && waits.iter().any(leads_on)).collect();
-    let mut work: Vec<usize> = (0..held.len()).filter(|&rank| held[rank]).collect();
-    let mut seen = vec![false; graph.ops.len()];
-    while let Some(rank) = work.pop() {
-        for &id in graph.waits[rank].iter().filter(|&&id| !std::mem::replace(&mut seen[id], true)) {
-            let sharing = graph.ops[id].inside.iter().filter(|waiter| ends_with_others(waiter));
-            work.extend(
-                sharing
-                    .map(|waiter| waiter.rank)
-                    .filter(|&rank| !std::mem::replace(&mut held[rank], true)),
-            );
-        }
-    }
-    held
 }
 
 /// The ranks that are left in an op that others finished, by how well their records show it.

@@ -5,7 +5,7 @@ use collscope_model::job::Source;
 
 use super::lines;
 use crate::diagnosis::graph::Graph;
-use crate::diagnosis::roots::RootKind as Kind;
+use crate::diagnosis::roots::{Link, RootKind as Kind, Subject};
 use crate::diagnosis::table::Conclusion;
 use crate::finding::{Finding, Verdict};
 use crate::words;
@@ -18,6 +18,9 @@ pub fn next_action(graph: &Graph, found: &Conclusion) -> Option<String> {
     let left = records
         .iter()
         .any(|&rank| graph.ranks.has_finalized(rank) || lines::exited_first(graph, rank));
+    let has_other_tag = |link: &Link| lines::other_tag(matching, &graph.ops[link.inside]).is_some();
+    let other_tag =
+        matches!(&found.root.subject, Subject::Cycle(links) if links.iter().any(has_other_tag));
     Some(match (found.verdict, found.root.kind) {
         (_, Kind::AbsentOrExtra | Kind::ExtraCall) => {
             "find the branch or the loop bound that lets only some ranks reach this call".to_owned()
@@ -36,6 +39,9 @@ pub fn next_action(graph: &Graph, found: &Conclusion) -> Option<String> {
         }
         (Verdict::Mismatch, _) => {
             "compare the calls above, and find what makes them depend on the rank".to_owned()
+        }
+        (Verdict::Deadlock, _) if other_tag => {
+            "compare the tags of the send and the receive above".to_owned()
         }
         (Verdict::Deadlock, _) => {
             "make all ranks issue the calls above in one order, or issue them without blocking"

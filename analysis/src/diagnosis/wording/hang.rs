@@ -194,6 +194,9 @@ fn all_stuck(
             Clue::NeverStarted => "never started it",
             Clue::EndsTheChain => "kept others waiting while waiting on nobody",
             Clue::MostAwaited => "kept most waiting",
+            Clue::AwaitedElsewhere => {
+                "may have posted it and then stopped: others wait for the next op"
+            }
         };
         format!("{} {what}", words::ranks(&ranks))
     });

@@ -5,7 +5,7 @@ use collscope_model::{OpKind, WorkResult};
 
 use crate::diagnosis::graph::{Graph, OpenOp};
 use crate::diagnosis::roots::Shift;
-use crate::diagnosis::timeline::timed_out;
+use crate::diagnosis::timeline::{timed_out, timeout};
 use crate::matching::{Matching, SequenceKind};
 use crate::{sorted, words};
 
@@ -66,7 +66,13 @@ pub fn attendance<'a>(graph: &Graph<'_, 'a>, open: &OpenOp<'a>, except: &[usize]
     });
     let mut lines = words::by_text(texts, |ranks, _| {
         let own = |rank: usize| open.op_of(graph.evidence, rank);
-        let longest = ranks.iter().filter_map(|&rank| timeline.waited(rank, own(rank)?)).max();
+        // What a rank waits past its timeout is the time that it took to end the job.
+        let limit = |op: &OpRecord| timeout(op).filter(|_| timed_out(op) && op.end.is_none());
+        let waited = |&rank: &usize| {
+            let waited = timeline.waited(rank, own(rank)?)?;
+            Some(waited.min(limit(own(rank)?).unwrap_or(waited)))
+        };
+        let longest = ranks.iter().filter_map(waited).max();
         let (op, count) = (own(ranks[0]), ranks.len());
         let after = longest.map(|ns| format!(" after {}", words::time(ns))).unwrap_or_default();
         let how = match (state(op), longest) {
@@ -111,7 +117,7 @@ pub fn other_tag(matching: &Matching, open: &OpenOp) -> Option<String> {
 /// Whether a rank exited by itself, and not because the job was ended after a timeout.
 pub fn exited_first(graph: &Graph, rank: usize) -> bool {
     let timeline = graph.evidence.timeline;
-    let gave_up = timeline.gave_up();
+    let gave_up = timeline.gave_up;
     graph.evidence.matching.rank(rank).liveness == Liveness::Exited
         && (gave_up.is_none() || timeline.as_of(rank) < gave_up)
 }

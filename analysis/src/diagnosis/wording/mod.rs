@@ -63,8 +63,7 @@ pub fn finding<'a>(graph: &Graph<'_, 'a>, found: &Conclusion<'a>) -> Finding {
     };
     place(graph, &mut finding, comm, sample, began);
     finding.assumptions = found.assumptions.clone();
-    finding.next_action = advice::next_action(graph, found)
-        .filter(|_| found.is_cause && graph.evidence.is_recorded());
+    finding.next_action = advice::next_action(graph, found).filter(|_| found.is_cause);
     finding
 }
 
