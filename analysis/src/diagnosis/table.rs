@@ -68,10 +68,10 @@ const TABLE: &[Row] = &[
     row(9,      Kind::AbsentAmongOthers,     MissingRank,  Elimination),
     row(10,     Kind::CrossedOrderTimedOut,  Deadlock,     Majority),
     row(11,     Kind::AllEntered,            AllStuck,     Nobody),
-    row(12,     Kind::NoRecord,              DeadRank,     Direct),
-    row(13,     Kind::FailedAlone,           StalledRank,  Elimination),
-    row(14,     Kind::AbsentIfCurrent,       MissingRank,  Direct),
-    row(14,     Kind::StalledIfCurrent,      StalledRank,  Direct),
+    row(12,     Kind::AbsentIfCurrent,       MissingRank,  Direct),
+    row(12,     Kind::StalledIfCurrent,      StalledRank,  Direct),
+    row(13,     Kind::NoRecord,              DeadRank,     Direct),
+    row(14,     Kind::FailedAlone,           StalledRank,  Elimination),
     row(15,     Kind::LooseCycle,            Deadlock,     Nobody),
     row(16,     Kind::Unseen,                Inconclusive, Nobody),
     row(17,     Kind::AllEnteredAmongOthers, AllStuck,     Nobody),
@@ -109,6 +109,7 @@ pub fn conclude<'a>(graph: &Graph, mut roots: Vec<Root<'a>>) -> Vec<Conclusion<'
     roots.retain(|root| row(root).tier == tier || remarked(root));
 
     let (lost, aftermath) = (graph.lost_evidence(), Aftermath::of(graph, &roots));
+    let nameless_loss = graph.has_nameless_loss();
     roots.retain(|root| !aftermath.is_mirage(root));
     let conclusions = roots.into_iter().map(|root| {
         let Row { verdict, blame, .. } = *row(&root);
@@ -116,7 +117,10 @@ pub fn conclude<'a>(graph: &Graph, mut roots: Vec<Root<'a>>) -> Vec<Conclusion<'
             .iter()
             .filter(|rank| blame == Elimination && root.ranks.binary_search(rank).is_err());
         let others: Vec<u32> = others.copied().collect();
-        let convicts = root.decided && blame != Nobody && others.is_empty();
+        let convicts = root.decided
+            && blame != Nobody
+            && others.is_empty()
+            && !(blame == Elimination && nameless_loss);
         let culprits = if convicts { root.ranks.clone() } else { Vec::new() };
         let suspects =
             root.ranks.iter().filter(|_| !convicts).chain(&root.bystanders).chain(&others);

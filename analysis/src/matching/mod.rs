@@ -41,6 +41,8 @@ pub struct Matching<'a> {
     pub participants: Vec<Participant<'a>>,
     /// The global ranks that must have existed but left no record.
     pub ranks_without_record: Vec<u32>,
+    /// Every record says which rank it is. If not, nobody knows which ranks left none.
+    pub all_identified: bool,
     world_size: u32,
     /// Each sequence's part of `participants`.
     ranges: Vec<Range<usize>>,
@@ -54,13 +56,14 @@ impl<'a> Matching<'a> {
     /// Matches a job's ops, in time linear in their number.
     pub fn new(job: &'a Job) -> Self {
         let world_size = world_size(job);
-        let identified = job.ranks().iter().all(|rank| rank.identified);
-        let absent = (0..world_size).filter(|&rank| identified && job.rank(rank).is_none());
+        let all_identified = job.ranks().iter().all(|rank| rank.identified);
+        let absent = (0..world_size).filter(|&rank| all_identified && job.rank(rank).is_none());
         let mut matching = Self {
             job,
             sequences: Vec::new(),
             participants: Vec::new(),
             ranks_without_record: absent.collect(),
+            all_identified,
             world_size,
             ranges: Vec::new(),
             by_rank: vec![Vec::new(); job.ranks().len()],
@@ -162,7 +165,10 @@ impl<'a> Matching<'a> {
             false => self.comm_of(sequence).size.map(|size| size as usize),
         };
         let lacking = size.map(|size| size.saturating_sub(self.participants_of(sequence).len()));
-        self.ranks_without_record.len().min(lacking.unwrap_or(usize::MAX))
+        match self.all_identified {
+            true => self.ranks_without_record.len().min(lacking.unwrap_or(usize::MAX)),
+            false => lacking.unwrap_or(0),
+        }
     }
 
     /// The ranks of a sequence that left no record, and whether they are certainly its ranks. If

@@ -2,7 +2,7 @@
 
 use collscope_analysis::diagnosis::{Assumption, Verdict, diagnose};
 use collscope_model::OpKind;
-use collscope_model::job::{Damage, Liveness, Progress};
+use collscope_model::job::{Call, Damage, Liveness, Progress};
 
 use crate::jobs::*;
 
@@ -122,4 +122,22 @@ fn a_transfer_that_only_waits_for_its_batch_is_no_stall() {
     }
     job.fate(0..4, Liveness::Alive, 9000.0);
     job.expect(Verdict::MissingRank, &[2], &[]);
+}
+
+#[test]
+fn a_rank_whose_call_is_unknown_has_no_vote() {
+    let mut job = Script::new(3);
+    job.op(0, WORLD, all_reduce(), PENDING);
+    job.op(1, WORLD, Call::new(OpKind::Other), PENDING);
+    job.op(2, WORLD, call(OpKind::AllGather, 8), PENDING);
+    job.expect(Verdict::Mismatch, &[], &[0, 2]);
+}
+
+#[test]
+fn ranks_whose_logs_end_in_one_op_may_be_stuck_in_it() {
+    let mut job = Script::new(6);
+    let pair = job.comm("pair", [0, 4]);
+    job.each([0, 4], pair, all_reduce(), ISSUED);
+    job.each([1, 2, 3, 5], WORLD, all_reduce(), ISSUED);
+    job.expect(Verdict::Inconclusive, &[], &[0, 4]);
 }

@@ -103,17 +103,21 @@ impl<'e, 'a> Graph<'e, 'a> {
             !self.awaited_by[rank].is_empty() && ranks.states[rank].is_idle() && !dead[rank]
         };
         let absent: Vec<usize> = (0..self.roles.len()).filter(is_absent).collect();
-        let (mut misleading, mut most_issued) = (FxHashMap::default(), FxHashMap::default());
-        // Ranks that got further in the same sequence show that it is not what holds up one alone.
-        let incomplete = !self.lost_evidence().is_empty();
+        let (mut misleading, mut fronts) = (FxHashMap::default(), FxHashMap::default());
+        let incomplete = !self.lost_evidence().is_empty() || self.has_nameless_loss();
+        // An op without a completion may hold up a rank if a lost rank has a part in that, or if
+        // half its ranks stopped with it. Ranks that got further show that it holds up no one alone.
         let mut may_hold_up = |id: usize| {
             let participant = &matching.participants[id];
-            let most =
-                || matching.participants_of(participant.sequence).iter().map(|p| p.issued).max();
-            incomplete
-                && (absent.len() > 1
-                    || *most_issued.entry(participant.sequence).or_insert_with(most)
-                        == Some(participant.issued))
+            let &mut (most, stopped) = fronts.entry(participant.sequence).or_insert_with(|| {
+                let all = matching.participants_of(participant.sequence);
+                let most = all.iter().map(|p| p.issued).max();
+                let stopped =
+                    all.iter().filter(|p| Some(p.issued) == most && is_absent(&p.rank)).count();
+                (most, stopped > 1 && 2 * stopped >= all.len())
+            });
+            (incomplete && absent.len() > 1)
+                || (most == Some(participant.issued) && (incomplete || stopped))
         };
         for &rank in &absent {
             let (id, op) = (self.awaited_by[rank][0], &self.ops[self.awaited_by[rank][0]]);
@@ -198,6 +202,12 @@ impl<'e, 'a> Graph<'e, 'a> {
                 work.extend(waiters.flat_map(|rank| &self.awaited_by[rank]));
             }
         }
+    }
+
+    /// Whether some evidence is lost that cannot be tied to a rank.
+    pub fn has_nameless_loss(&self) -> bool {
+        !self.evidence.matching.all_identified
+            || self.evidence.matching.job.unattributed_files() > 0
     }
 
     /// The global ranks whose records are absent, damaged or out of date, sorted.

@@ -165,7 +165,7 @@ fn came_late(graph: &Graph) -> Vec<usize> {
 fn left_early(graph: &Graph) -> Vec<usize> {
     let mut left = graph.with_role(Role::Brief);
     left.retain(|&rank| graph.ranks.has_left(rank, &graph.ops[graph.awaited_by[rank][0]]));
-    if left.len() > 1 || !graph.lost_evidence().is_empty() {
+    if left.len() > 1 || !graph.lost_evidence().is_empty() || graph.has_nameless_loss() {
         let named = graph.named_by_failures();
         left.retain(|&rank| named.binary_search(&graph.evidence.matching.rank(rank).rank).is_ok());
     }

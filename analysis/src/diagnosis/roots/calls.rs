@@ -153,6 +153,7 @@ fn vote<'a>(
         matching.participants_of(sequence).iter().filter(|p| is_transfer || is_numbered(p));
     let votes: Vec<Vote> = voters.filter_map(|p| Some((p.rank, p.at(position)?))).collect();
     let (args, sides): (Vec<CallArgs>, Vec<Vec<Vote>>) = sides(comm, &votes).into_iter().unzip();
+    let abstained = votes.len() - sides.iter().map(Vec::len).sum::<usize>();
     let sample = *sides.first()?.first()?;
     let globals = |votes: &[Vote]| matching.globals(votes.iter().map(|vote| vote.0));
 
@@ -161,13 +162,13 @@ fn vote<'a>(
         let (lost, unlisted) = lost_votes(evidence, sequence, position);
         // Ranks that finished the op and left it out may all be of one side, since it is the
         // disagreement that decides who finishes.
-        let decided = outvotes(most.len(), next.len() + unlisted, lost);
+        let decided = outvotes(most.len(), next.len() + unlisted, lost + abstained);
         let pair =
             matching.participant(sequence, next[0].0).zip(matching.participant(sequence, sample.0));
         shift = pair
             .filter(|_| examine)
             .and_then(|(odd, usual)| Shift::find(comm, odd, usual, position));
-        let ranks = if decided { globals(&sides[1..].concat()) } else { globals(&votes) };
+        let ranks = if decided { globals(&sides[1..].concat()) } else { globals(&sides.concat()) };
         let argument = args[0].merge(args[1]).err().unwrap_or(Argument::Op);
         (Difference::Argument(argument, sides), ranks, decided)
     } else {
@@ -222,5 +223,14 @@ fn sides<'a>(comm: &Comm, votes: &[Vote<'a>]) -> Vec<(CallArgs, Vec<Vote<'a>>)> 
         }
     }
     sides.sort_by_key(by_size);
+    // Those that contradict neither of the two largest have no say.
+    if let [(one, _), (other, _), ..] = sides[..] {
+        let has_a_say = |vote: &Vote| {
+            [one, other].iter().any(|args| args.merge(CallArgs::of_op(vote.1, comm)).is_err())
+        };
+        sides.iter_mut().for_each(|side| side.1.retain(has_a_say));
+        sides.retain(|side| !side.1.is_empty());
+        sides.sort_by_key(by_size);
+    }
     sides
 }

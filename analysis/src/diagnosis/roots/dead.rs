@@ -119,13 +119,18 @@ fn without_record<'a>(graph: &Graph) -> Vec<Root<'a>> {
     let mostly_lost = evidence.matching.ranks_without_record.len() > job.ranks().len();
     let unseen =
         graph.roles.contains(&Role::Unseen) || graph.ends().any(|(_, op)| !op.unknown.is_empty());
-    if from_a_log || mostly_lost || unseen || graph.ranks.moving || job.unattributed_files() > 0 {
+    if from_a_log || mostly_lost || unseen || graph.ranks.moving || graph.has_nameless_loss() {
         return Vec::new();
     }
     let held_up = graph.ends().filter(|(_, op)| {
         let only_by_them =
             op.blockers.is_empty() || op.any_of || evidence.timeline.began_with_an_error();
-        op.overdue && !op.is_deduced() && op.absent_records > 0 && only_by_them
+        // Counters do not say in which of several lost ops a rank waits.
+        let entered = op
+            .inside
+            .iter()
+            .all(|waiter| waiter.entry.is_some() || graph.waits[waiter.rank].len() == 1);
+        op.overdue && entered && !op.is_deduced() && op.absent_records > 0 && only_by_them
     });
     let mut lacking: Vec<_> =
         held_up.map(|(id, op)| (op.ranks_without_record(evidence), id)).collect();

@@ -125,9 +125,8 @@ pub fn describe<'a>(
                 (words::ranks(&matching.globals(absent.iter().copied())), words::is(absent.len()));
             let summary = match absent.iter().all(|&rank| graph.ranks.has_left(rank, open)) {
                 true => format!("{who} shut down, and no rank is left that could end {op}"),
-                false => {
-                    format!("{op} waits for any of several ranks, and only {who} {is} free to come")
-                }
+                false if root.decided && !open.any_of => format!("{who} never issued {wanted}"),
+                false => format!("only {who} could end {op}, and {is} in no op"),
             };
             (summary, [attendance, whereabouts(&absent)].concat())
         }
