@@ -33,7 +33,7 @@ class Bench:
         self.host, self.null, self.out = scratch / "host", scratch / "null.so", scratch / "out"
         self.missed = False
         for output, arguments in (
-            (self.host, "-pthread plugin_host.c model.c scenarios.c -ldl"),
+            (self.host, "-pthread plugin_host.c model.c scenarios.c network.c -ldl"),
             (self.null, "-shared -fPIC null_plugin.c"),
         ):
             command = [os.environ.get("CC", "cc"), "-O2", *arguments.split(), "-o", str(output)]

@@ -64,6 +64,10 @@ pub struct Config {
     pub gpu_event_pool: usize,
     /// Whether the NCCL plugin asks for kernel events, which give completions and durations.
     pub kernel_events: bool,
+    /// Whether the NCCL plugin asks for network events, which show a stuck or slow link.
+    pub network_events: bool,
+    /// Another NCCL profiler plugin to load beside ours, named as in `NCCL_PROFILER_PLUGIN`.
+    pub nccl_second_plugin: Option<String>,
     pub(crate) libraries: BTreeMap<String, Library>,
     pub(crate) origins: BTreeMap<String, Origin>,
     pub(crate) warnings: Vec<String>,
@@ -114,6 +118,8 @@ impl Default for Config {
             allgather_algo: None,
             gpu_event_pool: 256,
             kernel_events: true,
+            network_events: false,
+            nccl_second_plugin: None,
             libraries: BTreeMap::new(),
             origins: BTreeMap::new(),
             warnings: Vec::new(),

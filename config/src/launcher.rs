@@ -69,10 +69,13 @@ impl Launcher {
         Self::from_environment(&Environment::new(vars.iter().copied()))
     }
 
-    /// The job, step and restart count as one id.
+    /// The job, step and restart count as one id. torchrun counts restarts on each machine apart,
+    /// so its count is left out unless the job has only one.
     pub fn run_id(&self) -> Option<String> {
         let job = self.job.as_ref()?;
-        Some(if self.restart == 0 { job.clone() } else { format!("{job}-r{}", self.restart) })
+        let counts =
+            self.restart > 0 && (self.kind != LauncherKind::Torchrun || self.on_one_machine());
+        Some(if counts { format!("{job}-r{}", self.restart) } else { job.clone() })
     }
 
     /// Text that this job's ranks on this machine share, and no other job that runs here now.

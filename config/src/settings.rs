@@ -75,6 +75,8 @@ pub(crate) const SETTINGS: &[Setting<Config>] = settings! {
     allgather_algo: choice::parse_allgather_algo => algo,
     gpu_event_pool: few => count,
     kernel_events: parse::boolean => flag,
+    network_events: parse::boolean => flag,
+    nccl_second_plugin: any_text => optional,
 };
 
 /// The keys of a `[library.<name>]` table.

@@ -1,20 +1,28 @@
 //! The exported symbols. Every call returns success and no panic leaves it.
 
-use std::ffi::{c_char, c_int};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::AtomicI32;
 
+use collscope_profiler::resident;
 pub(crate) use collscope_profiler::resident::guarded;
 
 use crate::comm::Identity;
 use crate::descriptor::{self, Descriptor, Text};
 use crate::handle::{Handle, Tag};
 use crate::logger::{self, NcclLogger};
-use crate::{handler, release, setup};
+use crate::release::{Mask, Release, Request};
+use crate::{handler, links, second, setup};
 
 const SUCCESS: c_int = 0;
-const KERNEL_CH_STOP: c_int = 22;
 
-type InitV4 = unsafe extern "C" fn(
+// The states of events, other than the network's.
+const KERNEL_CH_STOP: c_int = 22;
+const GROUP_END_BEGINS: c_int = 24;
+const KERNEL_PHASE_STOP: c_int = 31;
+
+pub(crate) const NAME: &CStr = c"collscope";
+
+pub(crate) type InitV4 = unsafe extern "C" fn(
     *mut Handle,
     *mut c_int,
     *const c_char,
@@ -25,7 +33,7 @@ type InitV4 = unsafe extern "C" fn(
     Option<NcclLogger>,
 ) -> c_int;
 
-type InitV5 = unsafe extern "C" fn(
+pub(crate) type InitV5 = unsafe extern "C" fn(
     *mut Handle,
     u64,
     *mut c_int,
@@ -38,17 +46,27 @@ type InitV5 = unsafe extern "C" fn(
 
 /// NCCL's `ncclProfiler_t`.
 #[repr(C)]
-struct Plugin<Init> {
-    name: &'static [u8; 10],
-    init: Init,
-    start_event: unsafe extern "C" fn(Handle, *mut Handle, *const Descriptor) -> c_int,
-    stop_event: extern "C" fn(Handle) -> c_int,
-    record_event_state: unsafe extern "C" fn(Handle, c_int, *const u64) -> c_int,
-    finalize: extern "C" fn(Handle) -> c_int,
+pub(crate) struct Plugin<Init> {
+    name: *const c_char,
+    pub init: Init,
+    pub start_event: unsafe extern "C" fn(Handle, *mut Handle, *const Descriptor) -> c_int,
+    pub stop_event: unsafe extern "C" fn(Handle) -> c_int,
+    pub record_event_state: unsafe extern "C" fn(Handle, c_int, *const u64) -> c_int,
+    pub finalize: unsafe extern "C" fn(Handle) -> c_int,
+}
+
+// SAFETY: the name is a string that never changes.
+unsafe impl<Init> Sync for Plugin<Init> {}
+
+impl<Init> Plugin<Init> {
+    pub fn name(&self) -> &CStr {
+        // SAFETY: it is null or a C string in the plugin's library.
+        if self.name.is_null() { c"" } else { unsafe { CStr::from_ptr(self.name) } }
+    }
 }
 
 const fn plugin<const VERSION: u8, Init>(init: Init) -> Plugin<Init> {
-    let (name, start_event) = (b"collscope\0", start_event::<VERSION>);
+    let (name, start_event) = (NAME.as_ptr(), start_event::<VERSION>);
     Plugin { name, init, start_event, stop_event, record_event_state, finalize }
 }
 
@@ -58,6 +76,18 @@ static V4: Plugin<InitV4> = plugin::<4, InitV4>(init_v4);
 static V5: Plugin<InitV5> = plugin::<5, InitV5>(init::<5>);
 #[unsafe(export_name = "ncclProfiler_v6")]
 static V6: Plugin<InitV5> = plugin::<6, InitV5>(init::<6>);
+#[unsafe(export_name = "ncclProfiler_v7")]
+static V7: Plugin<InitV5> = plugin::<7, InitV5>(init::<7>);
+
+/// What `init` is told of a communicator.
+pub(crate) struct InitArguments {
+    pub id: u64,
+    pub name: *const c_char,
+    pub nodes: c_int,
+    pub size: c_int,
+    pub rank: c_int,
+    pub log: Option<NcclLogger>,
+}
 
 unsafe extern "C" fn init_v4(
     context: *mut Handle,
@@ -79,35 +109,43 @@ unsafe extern "C" fn init<const VERSION: u8>(
     id: u64,
     mask: *mut c_int,
     name: *const c_char,
-    _nodes: c_int,
+    nodes: c_int,
     size: c_int,
     rank: c_int,
     log: Option<NcclLogger>,
 ) -> c_int {
-    if context.is_null() {
+    if context.is_null() || mask.is_null() {
         return SUCCESS;
     }
+    // SAFETY: it points to NCCL's process-wide mask, which NCCL loads atomically. It is used only
+    // while a communicator is open, and so NCCL is loaded.
+    let mask = Mask(unsafe { AtomicI32::from_ptr(mask) });
     let opened = guarded(|| {
         logger::attach(log);
         let session = setup::session(id)?;
-        let kernel_events = release::allow_kernel_events(VERSION, session.profiler.config());
-        if !mask.is_null() {
-            let wanted = descriptor::mask(kernel_events);
-            // SAFETY: it points to NCCL's process-wide mask, which NCCL loads atomically.
-            unsafe { AtomicI32::from_ptr(mask) }.store(wanted, Ordering::Relaxed);
-        }
+        let request = Request::new(Release::of_abi(VERSION), session.profiler.config());
+        mask.set(request.mask);
         // SAFETY: the name is null or a C string that lasts for this call.
         let name = String::from_utf8_lossy(unsafe { Text::new(name) }.bytes());
-        handler::open(session, &Identity::new(id, rank, size, &name)?, kernel_events)
+        let opened = Identity::new(id, rank, size, &name)
+            .and_then(|identity| handler::open(session, &identity, (request, mask)));
+        Some((opened.unwrap_or(Handle::INERT), request.mask))
+    });
+    let ours = opened.flatten().unwrap_or((Handle::INERT, 0));
+    let shared = guarded(|| {
+        let second = resident::profiler().config().nccl_second_plugin.as_deref()?;
+        let arguments = InitArguments { id, name, nodes, size, rank, log };
+        // SAFETY: they are NCCL's.
+        unsafe { second::open(second, VERSION, &arguments, ours, mask) }
     });
     // SAFETY: NCCL passes the place where it keeps this communicator's context.
-    unsafe { context.write(opened.flatten().unwrap_or(Handle::INERT)) };
+    unsafe { context.write(shared.flatten().unwrap_or(ours.0)) };
     SUCCESS
 }
 
 /// The heavy events have a function each, so that the light ones do not pay for their stack
 /// frames. Testing bits, unlike a `match`, needs no indirect jump.
-unsafe extern "C" fn start_event<const VERSION: u8>(
+pub(crate) unsafe extern "C" fn start_event<const VERSION: u8>(
     context: Handle,
     handle: *mut Handle,
     descriptor: *const Descriptor,
@@ -120,18 +158,22 @@ unsafe extern "C" fn start_event<const VERSION: u8>(
     unsafe {
         // NCCL does not clear the place between events.
         handle.write(Handle::NULL);
+        if !context.is(Tag::Context) {
+            return start_shared::<VERSION>(context, handle, descriptor);
+        }
         let kind = descriptor::kind::<VERSION>(descriptor);
         macro_rules! dispatch {
             ($($kind:ident => $start:ident,)+) => {$(
                 if kind & descriptor::$kind != 0 {
-                    if kind == descriptor::$kind {
-                        $start::<VERSION, { descriptor::$kind }>(context, handle, descriptor);
+                    if kind != descriptor::$kind {
+                        return SUCCESS;
                     }
-                    return SUCCESS;
+                    return $start::<VERSION, { descriptor::$kind }>(context, handle, descriptor);
                 }
             )+};
         }
         dispatch! {
+            PROXY_STEP => start,
             KERNEL_CH => start_apart,
             GROUP_API => start,
             GROUP => start,
@@ -139,6 +181,8 @@ unsafe extern "C" fn start_event<const VERSION: u8>(
             COLL => start_apart,
             P2P_API => start_apart,
             P2P => start_apart,
+            PROXY_OP => start_apart,
+            KERNEL_PHASE => start_apart,
         }
     }
     SUCCESS
@@ -151,48 +195,118 @@ unsafe fn start<const VERSION: u8, const KIND: u64>(
     context: Handle,
     handle: *mut Handle,
     descriptor: *const Descriptor,
-) {
+) -> c_int {
     // SAFETY: as the caller promises.
     guarded(|| unsafe {
         handle.write(handler::start(context, descriptor::decode::<VERSION, KIND>(descriptor)?)?);
         Some(())
     });
+    SUCCESS
 }
 
+/// The functions that are kept apart have the C ABI so that a call of one is a jump.
+///
 /// # Safety
 /// As for `start`.
 #[inline(never)]
-unsafe fn start_apart<const VERSION: u8, const KIND: u64>(
+unsafe extern "C" fn start_apart<const VERSION: u8, const KIND: u64>(
     context: Handle,
     handle: *mut Handle,
     descriptor: *const Descriptor,
-) {
+) -> c_int {
     // SAFETY: as the caller promises.
     unsafe { start::<VERSION, KIND>(context, handle, descriptor) }
 }
 
-extern "C" fn stop_event(handle: Handle) -> c_int {
-    #[inline(never)]
-    fn stop(handle: Handle) {
-        guarded(|| handler::stop(handle));
-    }
-    if handler::awaits_stop(handle) {
-        stop(handle);
+/// # Safety
+/// As for `start_event`.
+#[inline(never)]
+unsafe extern "C" fn start_shared<const VERSION: u8>(
+    context: Handle,
+    handle: *mut Handle,
+    descriptor: *const Descriptor,
+) -> c_int {
+    if context.is(Tag::SharedContext) {
+        // SAFETY: as the caller promises.
+        guarded(|| unsafe {
+            second::start::<VERSION>(context, descriptor).map(|h| handle.write(h))
+        });
     }
     SUCCESS
 }
 
-unsafe extern "C" fn record_event_state(handle: Handle, state: c_int, args: *const u64) -> c_int {
-    if state == KERNEL_CH_STOP && handle.is(Tag::Channel) && !args.is_null() {
-        // SAFETY: with this state the arguments are the GPU's time.
-        let gpu_ns = unsafe { args.read() };
-        guarded(|| handler::channel_ended(handle, gpu_ns));
+/// Most stops say nothing new. An op's own only means that it is enqueued.
+extern "C" fn stop_event(handle: Handle) -> c_int {
+    #[inline(never)]
+    extern "C" fn stop_apart(handle: Handle) -> c_int {
+        if handle.is_pointer() || handle.is(Tag::Pair) {
+            let ours = guarded(|| second::stop(handle)).flatten();
+            return ours.filter(|&ours| ours != Handle::NULL).map_or(SUCCESS, |h| stop_event(h));
+        }
+        guarded(|| handler::stop(handle));
+        SUCCESS
     }
+    if handler::stop_if_quick(handle) { SUCCESS } else { stop_apart(handle) }
+}
+
+unsafe extern "C" fn record_event_state(handle: Handle, state: c_int, args: *const u64) -> c_int {
+    // SAFETY: NCCL passes null or the arguments of this state.
+    unsafe {
+        if handle.is(Tag::LoneCall) {
+            SUCCESS
+        } else if handle.is(Tag::Channel) {
+            channel_state(handle, state, args)
+        } else if handle.is(Tag::ProxyStep) {
+            guarded(|| links::step_state(handle, state, || argument(args)));
+            SUCCESS
+        } else {
+            other_state(handle, state, args)
+        }
+    }
+}
+
+/// # Safety
+/// `args` is null, or the arguments of a state that has a time or a size.
+#[inline(always)]
+unsafe fn argument(args: *const u64) -> u64 {
+    // SAFETY: as the caller promises.
+    unsafe { args.as_ref() }.map_or(0, |&argument| argument)
+}
+
+/// # Safety
+/// As for `record_event_state`.
+#[inline(never)]
+unsafe extern "C" fn channel_state(channel: Handle, state: c_int, args: *const u64) -> c_int {
+    if state == KERNEL_CH_STOP {
+        // SAFETY: with this state the argument is the GPU's time.
+        guarded(|| handler::channel_ended(channel, unsafe { argument(args) }));
+    }
+    SUCCESS
+}
+
+/// # Safety
+/// As for `record_event_state`.
+#[inline(never)]
+unsafe extern "C" fn other_state(handle: Handle, state: c_int, args: *const u64) -> c_int {
+    // SAFETY: as the caller promises, and a phase's stop has the GPU's time.
+    guarded(|| unsafe {
+        if handle.is(Tag::ProxyOp) {
+            links::op_state(handle, state);
+        } else if handle.is(Tag::UserGroup) && state == GROUP_END_BEGINS {
+            handler::group_end_begins(handle);
+        } else if handle.is(Tag::Phase) && state == KERNEL_PHASE_STOP {
+            handler::phase_ended(handle, argument(args));
+        } else if handle.is_pointer() || handle.is(Tag::Pair) {
+            let ours = second::record_state(handle, state, args);
+            ours.filter(|&ours| ours != Handle::NULL).map(|h| record_event_state(h, state, args));
+        }
+    });
     SUCCESS
 }
 
 extern "C" fn finalize(context: Handle) -> c_int {
-    guarded(|| handler::close(context));
+    let shared = context.is(Tag::SharedContext).then(|| guarded(|| second::close(context))?);
+    guarded(|| handler::close(shared.flatten().unwrap_or(context)));
     guarded(logger::detach);
     SUCCESS
 }
@@ -203,7 +317,7 @@ mod tests {
 
     #[test]
     fn the_symbol_is_six_pointers() {
-        assert_eq!([size_of_val(&V4), size_of_val(&V5), size_of_val(&V6)], [48; 3]);
+        assert_eq!([size_of_val(&V4), size_of_val(&V7)], [48; 2]);
     }
 
     #[test]

@@ -51,9 +51,9 @@ impl Batches {
 }
 
 /// The handle of a new group of the application's.
-pub(crate) fn user_group() -> Handle {
+pub(crate) fn user_group(cell: usize) -> Handle {
     static NEXT: AtomicU64 = AtomicU64::new(1);
-    Handle::new(Tag::UserGroup, 0, 0, NEXT.fetch_add(1, Relaxed))
+    Handle::new(Tag::UserGroup, cell, 0, NEXT.fetch_add(1, Relaxed))
 }
 
 /// Begins an op, as part of `batch` if that is one.

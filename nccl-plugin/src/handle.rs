@@ -7,28 +7,50 @@
 //! ```text
 //! tag: 4 bits | cell: 12 | detail: 8 | number: 40
 //! ```
+//!
+//! An op's handle may reach the proxy thread of another process, so it carries all that network
+//! events need to know of the op:
+//!
+//! ```text
+//! detail: traced: 1 | phased: 1 | channel: 6      number: is p2p: 1 | seq: 15 | serial: 24
+//! ```
 
+use collscope_model::job::LinkProgress;
+
+use crate::kernel::CHANNELS;
 use crate::names::TypeByte;
 
 /// How many communicators can be open at once.
 pub(crate) const CELLS: usize = 1 << 12;
 /// Numbers count up and wrap to this mask.
-pub(crate) const NUMBER_MASK: u64 = (1 << 40) - 1;
+const NUMBER_MASK: u64 = (1 << 40) - 1;
+/// The same for the serial numbers of ops.
+pub(crate) const SERIAL_MASK: u64 = (1 << 24) - 1;
+
+const TRACED: u64 = 1 << 47;
+const PHASED: u64 = 1 << 46;
+const CHANNEL_MASK: u64 = (CHANNELS as u64 - 1) << 40;
+const P2P: u64 = 1 << 39;
+const SEQ_MASK: u64 = LinkProgress::SEQ_MODULUS as u64 - 1;
 
 const OP_TO_CHANNEL: u64 = (Tag::Op as u64 ^ Tag::Channel as u64) << 60;
 
 /// An opaque pointer, to NCCL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub(crate) struct Handle(u64);
 
 /// What a handle stands for. A real pointer has tag 0, which is none of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tag {
-    /// A communicator. The number is its cell's generation.
+    /// A communicator. The detail is its cell's generation, and the number its short id.
     Context = 1,
-    /// A group that the application opened.
+    /// The same, for a communicator that a second plugin follows too.
+    SharedContext,
+    /// A group that the application opened. The cell is that of its first call.
     UserGroup,
+    /// The group that NCCL puts around a call outside any.
+    LoneCall,
     /// A [`Call`].
     Call,
     /// A kernel launch.
@@ -37,8 +59,18 @@ pub(crate) enum Tag {
     Op,
     /// One channel of that op. The detail is the channel's id.
     Channel,
-    /// An op that found no room. The number is that of its launch.
+    /// One phase of that op's kernel. The phase's id takes the channel's place.
+    Phase,
+    /// An op that found no room. The serial is that of its launch.
     Overflow,
+    /// An op whose kernel is not followed.
+    Unwatched,
+    /// An op's share of one network connection: see `links`.
+    ProxyOp,
+    /// One step of that.
+    ProxyStep,
+    /// An event for which a second plugin has a handle too.
+    Pair,
 }
 
 impl Handle {
@@ -56,13 +88,39 @@ impl Handle {
     /// The handle of one of this op's channels.
     #[inline(always)]
     pub fn channel(self, id: u8) -> Self {
-        Self(self.0 ^ OP_TO_CHANNEL | u64::from(id) << 40)
+        Self(self.0 ^ OP_TO_CHANNEL | u64::from(id) << 40 & CHANNEL_MASK)
     }
 
     /// The handle of this channel's op.
     #[inline(always)]
     pub fn op(self) -> Self {
-        Self((self.0 ^ OP_TO_CHANNEL) & !(0xff << 40))
+        Self((self.0 ^ OP_TO_CHANNEL) & !CHANNEL_MASK)
+    }
+
+    /// The same fields under another tag.
+    #[inline(always)]
+    pub fn with_tag(self, tag: Tag) -> Self {
+        Self(self.0 << 4 >> 4 | (tag as u64) << 60)
+    }
+
+    /// An op's handle, with what its children need to know.
+    pub fn describing(self, op: OpFacts) -> Self {
+        let bit = |is_set, bit| if is_set { bit } else { 0 };
+        let flags = bit(op.traced, TRACED) | bit(op.phased, PHASED) | bit(op.is_p2p, P2P);
+        Self(self.0 | flags | (op.seq & SEQ_MASK) << 24)
+    }
+
+    /// What [`describing`](Self::describing) added.
+    #[inline(always)]
+    pub fn facts(self) -> OpFacts {
+        let [traced, phased, is_p2p] = [TRACED, PHASED, P2P].map(|bit| self.0 & bit != 0);
+        OpFacts { traced, phased, is_p2p, seq: self.0 >> 24 & SEQ_MASK }
+    }
+
+    /// Whether it has no tag, as a real pointer has not.
+    #[inline(always)]
+    pub fn is_pointer(self) -> bool {
+        self.0 >> 60 == 0
     }
 
     #[inline(always)]
@@ -94,6 +152,21 @@ impl Handle {
     pub fn number(self) -> u64 {
         self.0 & NUMBER_MASK
     }
+
+    #[inline(always)]
+    pub fn serial(self) -> u64 {
+        self.0 & SERIAL_MASK
+    }
+}
+
+/// What an op's handle says of it, where network events or kernel phases are asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OpFacts {
+    pub traced: bool,
+    /// The phases of its kernel are wanted.
+    pub phased: bool,
+    pub is_p2p: bool,
+    pub seq: u64,
 }
 
 /// What only the application's call tells. All of it fits in the handle, so it is still there
@@ -139,6 +212,14 @@ mod tests {
         let handle = Handle::new(Tag::Channel, CELLS - 1, 0, u64::MAX);
         assert!(handle.is(Tag::Channel));
         assert_eq!((handle.cell(), handle.detail(), handle.number()), (CELLS - 1, 0, NUMBER_MASK));
+    }
+
+    #[test]
+    fn an_ops_facts_pass_through_its_channels() {
+        let facts = OpFacts { traced: true, phased: false, is_p2p: true, seq: SEQ_MASK };
+        let op = Handle::new(Tag::Op, 7, 0, SERIAL_MASK).describing(facts);
+        assert_eq!((op.channel(255).op(), op.channel(255).facts()), (op, facts));
+        assert_eq!((op.cell(), op.serial()), (7, SERIAL_MASK));
     }
 
     #[test]

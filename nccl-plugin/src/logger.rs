@@ -16,6 +16,10 @@ const INFO: c_int = 3;
 /// PROFILE, and INIT because that is among the subsystems that NCCL shows by default.
 const SUBSYSTEMS: c_ulong = 0x4000 | 0x1;
 
+unsafe extern "C" {
+    static stdout: *mut libc::FILE;
+}
+
 /// NCCL's logger and how many communicators there are. After the last, NCCL may be unloaded.
 static NCCL: resident::PerProcess<Mutex<(Option<NcclLogger>, usize)>> = resident::PerProcess::new();
 
@@ -49,5 +53,10 @@ fn to_nccl(level: Level, line: &str) -> bool {
     // SAFETY: NCCL's logger may be called on any thread, and the format takes exactly the one C
     // string that follows it.
     unsafe { logger(level, SUBSYSTEMS, file, 0, c"%s".as_ptr(), line.as_ptr()) };
+    if level == WARN {
+        // NCCL does not flush its log, and the process may be about to abort or be killed.
+        // SAFETY: `stdout` is the C library's own stream.
+        unsafe { libc::fflush(stdout) };
+    }
     nccl_shows_warnings()
 }

@@ -6,11 +6,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use collscope_profiler::{DType, Label, OpKind};
+use rustc_hash::FxHashMap;
 
 use crate::descriptor::Text;
 
-/// NCCL has 7 algorithms and 3 protocols.
-const MAX_ALGOS: usize = 32;
+/// NCCL has 7 algorithms, 3 protocols and some 20 symmetric-memory kernels.
+const MAX_ALGOS: usize = 64;
+/// A label is kept for the life of the process, and a tag may well be new at every call.
+const MAX_USER_TAGS: usize = 1024;
 
 /// Recent names, each as `address << 8 | meaning`. A null name means 0.
 struct Memo([AtomicU64; 128]);
@@ -44,17 +47,17 @@ pub(crate) fn kind(func: Text<'_>) -> OpKind {
     OpKind::from_code(KINDS.get(func, |func| read_kind(func).code())).unwrap_or(OpKind::Other)
 }
 
-/// A type as one more than its code, or 0 if it is unknown. It fits in a handle.
+/// A type as one more than its code, or 0 for none. It fits in a handle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TypeByte(pub u8);
 
 impl TypeByte {
+    /// NCCL has no name for `ncclUint8`, so that is what an unknown type is.
     #[inline(always)]
     pub fn of(name: Text<'_>) -> Self {
-        Self(DTYPES.get(name, |name| read_dtype(name).map_or(0, |dtype| dtype.code() + 1)))
+        Self(DTYPES.get(name, |name| read_dtype(name).unwrap_or(DType::U8).code() + 1))
     }
 
-    /// NCCL has no name for `ncclUint8`, so that is what an unknown type is.
     #[inline(always)]
     pub fn dtype(self) -> DType {
         static TYPES: [DType; 256] = {
@@ -127,5 +130,19 @@ impl Algos {
         let label = Some(joined.trim_matches('/')).filter(|name| !name.is_empty()).map(Label::new);
         self.0.push(([algo.address(), protocol.address()], label));
         label
+    }
+}
+
+/// The labels of the `userProfilerTag`s that one communicator has used.
+#[derive(Default)]
+pub(crate) struct UserTags(FxHashMap<u64, Label>);
+
+impl UserTags {
+    #[inline(never)]
+    pub fn label(&mut self, tag: u64) -> Option<Label> {
+        if self.0.len() == MAX_USER_TAGS {
+            return self.0.get(&tag).copied();
+        }
+        Some(*self.0.entry(tag).or_insert_with(|| Label::new(&tag.to_string())))
     }
 }

@@ -1,6 +1,27 @@
 //! What the plugin asks of the process that it is loaded into.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// A static that is read without a lock, and that a forked child can set again.
+pub(crate) struct Leaked<T>(AtomicPtr<T>);
+
+impl<T: Sync> Leaked<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn set(&self, value: Option<T>) {
+        self.0.store(value.map_or(std::ptr::null_mut(), |v| Box::into_raw(Box::new(v))), Release);
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Option<&'static T> {
+        // SAFETY: it is null or a box that is never freed, and is only ever shared.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+}
 
 /// The calling thread's CUDA device. NCCL has set it to the communicator's when it calls `init`.
 /// The driver is only asked if the process has loaded it.

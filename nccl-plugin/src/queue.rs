@@ -3,7 +3,7 @@
 //! A queue that empties starts again at its first place, so most of its places stay untouched and
 //! the few in use stay in the cache.
 
-use crate::handle::NUMBER_MASK;
+use crate::handle::SERIAL_MASK;
 
 pub(crate) struct Queue<T> {
     /// Grows, without allocating, up to `mask + 1`, which is a power of two.
@@ -57,7 +57,7 @@ impl<T: Default> Queue<T> {
     #[inline(always)]
     pub fn get(&mut self, serial: u64) -> Option<&mut T> {
         let (place, index) = (self.place(serial), serial.wrapping_sub(self.first_serial));
-        if index & NUMBER_MASK < self.len as u64 { self.places.get_mut(place) } else { None }
+        if index & SERIAL_MASK < self.len as u64 { self.places.get_mut(place) } else { None }
     }
 
     /// The item that has this many before it.
@@ -69,7 +69,7 @@ impl<T: Default> Queue<T> {
 
     #[inline(always)]
     pub fn is_oldest(&self, serial: u64) -> bool {
-        serial == self.first_serial & NUMBER_MASK
+        serial == self.first_serial & SERIAL_MASK
     }
 
     /// Removes the oldest item of a queue that is not empty.
@@ -94,17 +94,17 @@ mod tests {
 
     #[test]
     fn a_serial_names_its_item_until_it_is_removed_even_as_numbers_wrap() {
-        let first = NUMBER_MASK - 5;
+        let first = SERIAL_MASK - 5;
         let mut queue = Queue::new(4, first);
         for serial in first..first + 20 {
             if queue.is_full() {
                 queue.pop();
-                assert_eq!(queue.get((serial - 4) & NUMBER_MASK), None);
+                assert_eq!(queue.get((serial - 4) & SERIAL_MASK), None);
             }
-            assert_eq!((queue.next_serial(), queue.get(serial & NUMBER_MASK)), (serial, None));
+            assert_eq!((queue.next_serial(), queue.get(serial & SERIAL_MASK)), (serial, None));
             *queue.push() = serial;
             for held in serial.saturating_sub(3).max(first)..=serial {
-                assert_eq!(queue.get(held & NUMBER_MASK).copied(), Some(held));
+                assert_eq!(queue.get(held & SERIAL_MASK).copied(), Some(held));
             }
         }
     }

@@ -20,6 +20,17 @@ impl Sequence {
         self.next[usize::from(kind.code()) % KINDS] == seq.wrapping_add(1)
     }
 
+    /// Whether NCCL has numbered collectives of this function that it did not report.
+    #[inline(always)]
+    pub fn skips(&self, kind: OpKind, seq: u64) -> bool {
+        seq > self.next[usize::from(kind.code()) % KINDS]
+    }
+
+    /// How many collectives NCCL has numbered.
+    pub fn total(&self) -> u64 {
+        self.total
+    }
+
     /// The count to sample this collective on.
     #[inline(always)]
     pub fn advance(&mut self, kind: OpKind, seq: u64) -> u64 {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::abi::guarded;
 use crate::clock::GpuClock;
-use crate::{handler, process};
+use crate::{handler, links, process};
 
 static SESSION: PerProcess<OnceLock<Option<Session>>> = PerProcess::new();
 
@@ -35,12 +35,10 @@ pub(crate) fn session(comm_id: u64) -> Option<&'static Session> {
 }
 
 fn start(comm_id: u64) -> Option<Session> {
-    let profiler = resident::for_unmodified_program("NCCL", comm_id)?.clone();
-    if !profiler.config().kernel_events {
-        log::info!("recording only enqueues, as kernel_events is false");
-    }
+    let profiler = resident::for_unmodified_program("NCCL", comm_id)?;
+    links::set_up(profiler);
     process::at_exit(before_exit);
-    Some(Session { profiler, clocks: Mutex::default() })
+    Some(Session { profiler: profiler.clone(), clocks: Mutex::default() })
 }
 
 extern "C" fn before_exit() {

@@ -49,7 +49,9 @@ fn a_torchrun_without_a_name_is_not_taken_for_the_last_one() {
     assert_eq!(detect(&[TORCHRUN, unnamed]).unwrap().run_id(), None);
     assert_eq!(detect(&[TORCHRUN, unnamed, SRUN]).unwrap().run_id().as_deref(), Some("77.2"));
     let named = "TORCHELASTIC_RUN_ID=x TORCHELASTIC_RESTART_COUNT=2";
-    assert_eq!(detect(&[TORCHRUN, named]).unwrap().run_id().as_deref(), Some("x-r2"));
+    let run_id = |sizes| detect(&[TORCHRUN, named, sizes]).unwrap().run_id();
+    assert_eq!(run_id("WORLD_SIZE=16 LOCAL_WORLD_SIZE=16").as_deref(), Some("x-r2"));
+    assert_eq!(run_id("WORLD_SIZE=16 LOCAL_WORLD_SIZE=8").as_deref(), Some("x"), "counts differ");
 }
 
 #[test]

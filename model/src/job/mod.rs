@@ -3,18 +3,21 @@
 //! Whatever a source cannot know is `None` or `Unknown`; nothing here is a guess.
 
 mod event;
+mod link;
 mod mark;
 mod observation;
 mod op;
 mod rank;
 mod row;
 mod stack;
+mod unwatched;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 pub use event::{Event, EventKind};
+pub use link::{Link, LinkProgress, Traffic};
 pub use mark::Mark;
 pub use observation::{Observation, ObservationKind, Outcome, SIGNALS};
 pub use op::{
@@ -23,6 +26,7 @@ pub use op::{
 pub use rank::{Damage, History, Liveness, Member, Progress, Rank, Source};
 pub use row::{Latency, Row, SiteRow};
 pub use stack::{Stack, StackFrame, Stacks, ThreadRole};
+pub use unwatched::Unwatched;
 
 /// The most ranks that a job or a communicator may have. Readers refuse larger numbers.
 pub const MAX_RANKS: u32 = 1 << 20;
@@ -79,6 +83,7 @@ pub struct Job {
     comms: Vec<Comm>,
     ranks: Vec<Rank>,
     observations: Vec<Observation>,
+    links: Vec<Link>,
     unattributed_files: usize,
     warnings: Vec<String>,
 }
@@ -127,6 +132,11 @@ impl Job {
             ranks().filter_map(|rank| rank.since.or_else(|| rank.ops.first()?.begin)).min()?;
         let last = ranks().map(|rank| rank.as_of.max(rank.ops.last().and_then(|op| op.begin)));
         Some((first.unix_ns(), last.max()??.max(first).unix_ns()))
+    }
+
+    /// The ends of its network connections, where the source has them.
+    pub fn links(&self) -> &[Link] {
+        &self.links
     }
 
     /// How many ops were read.
@@ -208,6 +218,11 @@ impl JobBuilder {
     /// The observations added so far.
     pub fn observations_mut(&mut self) -> &mut Vec<Observation> {
         &mut self.job.observations
+    }
+
+    /// Adds ends of network connections.
+    pub fn add_links(&mut self, links: impl IntoIterator<Item = Link>) {
+        self.job.links.extend(links);
     }
 
     /// Notes a file that is too damaged to tell its rank.

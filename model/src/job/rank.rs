@@ -103,6 +103,8 @@ pub struct Member {
     pub closed: bool,
     /// The first error that the library reported on it.
     pub error: Option<Arc<str>>,
+    /// Why some of its ops have no known end.
+    pub unwatched: Option<super::Unwatched>,
     /// The sampling weight in force; 0 when nothing is sampled or the source does not sample.
     pub sampling_weight: u64,
     /// Sampling is stratified, not modulo.
@@ -130,6 +132,7 @@ impl Member {
             p2p_enqueued: None,
             closed: false,
             error: None,
+            unwatched: None,
             sampling_weight: 0,
             stratified: false,
             rows: Vec::new(),

@@ -14,7 +14,7 @@ Task collective(Comm *comm, const char *func, size_t count) {
 Task transfer_with(Comm *comm, const char *func, int peer, size_t count) {
   Task task = collective(comm, func, count);
   task.peer = peer;
-  if (peer == comm->rank || count == 0) task.used = 0;
+  if (count == 0) task.used = 0;
   return task;
 }
 
@@ -36,8 +36,8 @@ void *call(Task *tasks, int n, bool captured) {
   bare_state(api, GROUP_OPENED);
   for (Task *t = tasks; t < tasks + n; t++) {
     void *stream = (void *)0x5000;
-    Event e = {.type = COLL_API, .parent = api, .coll_api = {t->func, t->count, t->dtype, t->peer, stream, captured}};
-    if (is_transfer(t)) e = (Event){.type = P2P_API, .parent = api, .p2p_api = {t->func, t->count, t->dtype, stream, captured}};
+    Event e = {.type = COLL_API, .parent = api, .coll_api = {t->func, t->count, t->dtype, t->peer, stream, captured, 0}};
+    if (is_transfer(t)) e = (Event){.type = P2P_API, .parent = api, .p2p_api = {t->func, t->count, t->dtype, stream, captured, 0}};
     if (m) begin_event(t->comm, &t->comm->call, e);
     stop(t->comm->call);
     t->mask = m, t->captured = captured, t->call = t->comm->call;
@@ -56,12 +56,14 @@ void launch(Task *tasks, int n) {
   for (Task *t = tasks; t < tasks + n; t++) {
     Event e = {.type = is_transfer(t) ? P2P : COLL, .parent = version == 4 ? group : t->call, .rank = comm->rank};
     if (is_transfer(t)) {
-      e.p2p = (__typeof__(e.p2p)){t->func, NULL, t->dtype, t->count, t->peer, t->channels, group};
+      int announced = version >= 7 ? t->used : t->channels;
+      e.p2p = (__typeof__(e.p2p)){t->func, NULL, t->dtype, t->count, t->peer, announced, group, 0};
     } else {
       bool copies = is(t, "AllGather") || is(t, "Broadcast");
       uint64_t *seq = &comm->seq[is(t, "AllGather") + 2 * is(t, "Broadcast")];
       e.coll = (__typeof__(e.coll)){*seq, t->func, NULL, NULL, copies ? 4 * t->count : t->count, t->peer,
-                                    copies ? "ncclInt8" : t->dtype, t->channels, 16, "TREE", "LL128", group};
+                                    copies ? "ncclInt8" : t->dtype, t->channels, 16, "TREE", "LL128", group,
+                                    NULL, false, 0};
       if (!t->captured || (kernels && (group || t->call))) ++*seq;
     }
     begin_event(comm, &t->handle, e);

@@ -1,11 +1,12 @@
-/* A stand-in for NCCL that drives a profiler plugin (ABI v4, v5 or v6) without a GPU.
+/* A stand-in for NCCL that drives a profiler plugin (ABI v4 to v7) without a GPU.
  *
- *   cc -O2 -pthread plugin_host.c model.c scenarios.c -o plugin_host -ldl
+ *   cc -O2 -pthread plugin_host.c model.c scenarios.c network.c -o plugin_host -ldl
  *
  * Callbacks follow NCCL 2.30's order for eager (not graph-captured) collectives. As in NCCL,
  * the mask is read once per call, an event also fires when only a descendant is enabled, and a
  * NULL handle silences that event's stop and state calls but not its children. LP64 only.
- * With -S it plays one of scenarios.c instead. */
+ * With -S it plays one of scenarios.c instead. Kernel events are as they should be: for what real
+ * releases send instead, see release/. */
 #include "host.h"
 
 enum { CHANNELS = 2, MAX_DEPTH = 1024, LAP = 1024 };
@@ -15,7 +16,7 @@ typedef struct { long seq; int mask; void *coll; } Work;
 
 static const char USAGE[] =
     "usage: plugin_host [options] PLUGIN.so\n"
-    "  -v 4|5|6  ABI version (newest exported)   -c ID    communicator id (0xc0ffee)\n"
+    "  -v 4..7   ABI version (newest exported)   -c ID    communicator id (0xc0ffee)\n"
     "  -r RANK   this rank (0)                   -n N     ranks (8)\n"
     "  -k OPS    collectives (100000)            -f FUNC  AllReduce, AllGather, ...\n"
     "  -b BYTES  per-rank payload (1048576)      -d NS    kernel duration (100000)\n"
@@ -25,13 +26,15 @@ static const char USAGE[] =
     "  -s J      op J's kernel never ends        -m J     op J is never issued\n"
     "  -p US     pause after each DEPTH ops      -w MS    wait before finalize\n"
     "  -l        print the plugin's log          -e       exit without finalize\n"
-    "  -S NAME   play a scenario instead; -S help lists them\n";
+    "  -S NAME   play a scenario instead; -S help lists them\n"
+    "  -F FAULT  for -S network: see network.c\n";
 long version, comm_id = 0xc0ffee, rank, ranks = 8, ops = 100000;
 long duration = 100000, late, steps, stall_at = -1, missing_at = -1, wait_ms;
 static long bytes = 1 << 20, depth = 1, pause_us;
 static bool threaded, logging, exits_early;
 static const char *func = "AllReduce", *scenario, *path;
 
+const char *fault = "";
 const Plugin *plugin;
 int mask;
 static void *context, *library;
@@ -77,14 +80,15 @@ static void issue(long seq, bool gathers) {
   void *api = START(m & ~PROXY_CTRL, .type = GROUP_API, .group_api.depth = 1);
   bare_state(api, GROUP_OPENED);
   void *call = START(m & (COLL_API | WANTS_COLL | COPY_ENGINE), .type = COLL_API, .parent = api,
-                     .coll_api = {func, bytes / 4, "ncclFloat32", 0, &stream, false});
+                     .coll_api = {func, bytes / 4, "ncclFloat32", 0, &stream, false, 0});
   stop(call);
   bare_state(api, GROUP_CLOSING);
   stop(START(m & KERNEL_LAUNCH, .type = KERNEL_LAUNCH, .parent = api, .launch = {&stream}));
   void *group = START(m & (GROUP | P2P | WANTS_COLL), .type = GROUP);
   void *coll = START(m & WANTS_COLL, .type = COLL, .parent = version == 4 ? group : call, .rank = rank,
                      .coll = {seq, func, &src, &dst, gathers ? bytes : bytes / 4, 0,
-                              gathers ? "ncclInt8" : "ncclFloat32", CHANNELS, 16, "RING", "SIMPLE", group});
+                              gathers ? "ncclInt8" : "ncclFloat32", CHANNELS, 16, "RING", "SIMPLE", group,
+                              NULL, false, 0});
   queue[seq % MAX_DEPTH] = (Work){seq, m, coll};
   if (threaded) sem_post(&posted); /* before the stop, so children can race with it as in NCCL */
   stop(coll);
@@ -175,7 +179,7 @@ static const char *parse(int argc, char **argv) {
   static const char letters[] = "vcrnkbdaxqsmpw";
   long *const values[] = {&version, &comm_id, &rank,  &ranks,    &ops,        &bytes,    &duration,
                           &late,    &steps,   &depth, &stall_at, &missing_at, &pause_us, &wait_ms};
-  for (int c; (c = getopt(argc, argv, "v:c:r:n:k:b:d:a:x:q:s:m:p:w:f:S:tle")) != -1;) {
+  for (int c; (c = getopt(argc, argv, "v:c:r:n:k:b:d:a:x:q:s:m:p:w:f:S:F:tle")) != -1;) {
     const char *letter = strchr(letters, c);
     char *rest;
     if (letter) {
@@ -183,6 +187,7 @@ static const char *parse(int argc, char **argv) {
       if (rest == optarg || *rest || value < 0) die(USAGE);
     } else if (c == 'f') func = optarg;
     else if (c == 'S') scenario = optarg;
+    else if (c == 'F') fault = optarg;
     else if (c == 'e') exits_early = true;
     else if (c == 't') threaded = true;
     else if (c == 'l') logging = true;
@@ -196,7 +201,7 @@ static const char *parse(int argc, char **argv) {
 
 static void load(void) {
   if (!(library = dlopen(path, RTLD_NOW | RTLD_LOCAL))) die(dlerror());
-  for (int v = 6; v >= 4; v--) {
+  for (int v = 7; v >= 4; v--) {
     char symbol[32];
     snprintf(symbol, sizeof symbol, "ncclProfiler_v%d", v);
     if ((!version || version == v) && (plugin = dlsym(library, symbol))) {
@@ -204,7 +209,7 @@ static void load(void) {
       return;
     }
   }
-  die("the library exports no matching ncclProfiler_v4, _v5 or _v6");
+  die("the library exports no matching ncclProfiler_v4 to _v7");
 }
 
 void *init(uint64_t id, const char *name, int size, int place) {

@@ -11,7 +11,8 @@ static void leave(Comm *comm) {
   finalize(comm->context);
 }
 
-/* Captures an allreduce, an allgather and a broadcast, and replays them between eager calls. */
+/* Captures an allreduce, an allgather and a broadcast, and replays them between eager calls, which
+ * only 2.31 and later count rightly. */
 static void graph(void) {
   Comm comm = world();
   Task captured[] = {collective(&comm, "AllReduce", 1000), collective(&comm, "AllGather", 250),
@@ -26,18 +27,17 @@ static void graph(void) {
 }
 
 /* Each step is one group: a send to the right and a receive from the left that use fewer channels
- * than announced, an empty pair, and a pair with itself. With -s the last receive never ends. */
+ * than releases before 2.31 announce, and an empty pair. With -s the last receive never ends. */
 static void ring(void) {
   Comm comm = world();
   int right = (rank + 1) % ranks, left = (rank + ranks - 1) % ranks;
   for (long step = 0; step < ops; step++) {
     Task batch[] = {transfer_with(&comm, "Recv", left, 512), transfer_with(&comm, "Send", right, 512),
-                    transfer_with(&comm, "Recv", left, 0),   transfer_with(&comm, "Send", right, 0),
-                    transfer_with(&comm, "Recv", rank, 8),   transfer_with(&comm, "Send", rank, 8)};
+                    transfer_with(&comm, "Recv", left, 0),   transfer_with(&comm, "Send", right, 0)};
     batch[0].used = batch[1].used = 3;
-    enqueue(batch, 6);
+    enqueue(batch, 4);
     if (step == stall_at) start_channel(&batch[0], 9, comm.gpu_ns);
-    for (int i = step == stall_at; i < 6; i++) execute(&batch[i]);
+    for (int i = step == stall_at; i < 4; i++) execute(&batch[i]);
   }
   leave(&comm);
 }
@@ -228,9 +228,10 @@ static void *any_of(void **pool, int size, uint64_t *seed) {
 static void *babble(void *index) {
   static const char *funcs[] = {"AllReduce", "AllGather", "Broadcast", "Send", "Recv", "New\xff", "", NULL};
   static const char *words[] = {"ncclFloat32", "ncclInt8", "Unknown", "RING", "%s%n", "\xc3", "", NULL};
-  static const uint64_t types[] = {GROUP, COLL, P2P, KERNEL_CH, KERNEL_CH, GROUP_API, COLL_API, P2P_API};
+  static const uint64_t types[] = {GROUP,    COLL,    P2P,      KERNEL_CH,  KERNEL_CH,   GROUP_API,
+                                   COLL_API, P2P_API, PROXY_OP, PROXY_STEP, KERNEL_PHASE};
   uint64_t seed = 0x9e3779b97f4a7c15 * (comm_id + (long)index + 1);
-#define ANY(array) array[draw(&seed) % 8]
+#define ANY(array) array[draw(&seed) % (sizeof array / sizeof *array)]
 #define HANDLE any_of(handles, POOL, &seed)
 #define NUMBER (draw(&seed) % 8 ? draw(&seed) % 4 : draw(&seed) % 2 ? draw(&seed) : -(draw(&seed) % 3))
   for (long i = 0; i < ops; i++) {
@@ -242,15 +243,18 @@ static void *babble(void *index) {
     Event e = {.type = ANY(types), .parent = HANDLE};
     if (e.type == COLL)
       e.coll = (__typeof__(e.coll)){NUMBER, ANY(funcs), NULL, NULL, NUMBER, NUMBER, ANY(words), NUMBER, 0,
-                                    ANY(words), ANY(words), HANDLE};
-    if (e.type == P2P) e.p2p = (__typeof__(e.p2p)){ANY(funcs), NULL, ANY(words), NUMBER, NUMBER, NUMBER, HANDLE};
+                                    ANY(words), ANY(words), HANDLE, NULL, NUMBER % 2, NUMBER};
+    if (e.type == P2P) e.p2p = (__typeof__(e.p2p)){ANY(funcs), NULL, ANY(words), NUMBER, NUMBER, NUMBER, HANDLE, NUMBER};
     if (e.type == KERNEL_CH) e.kernel.channel = NUMBER, e.kernel.gpu_ns = NUMBER;
+    if (e.type == PROXY_OP) e.proxy = (__typeof__(e.proxy)){0, NUMBER, NUMBER, NUMBER, 0, NUMBER};
+    if (e.type == PROXY_STEP) e.step.index = NUMBER;
+    if (e.type == KERNEL_PHASE) e.phase.id = NUMBER, e.phase.gpu_ns = NUMBER;
     if (e.type == GROUP_API) e.group_api.depth = NUMBER;
     if (e.type == COLL_API) e.coll_api.dtype = ANY(words), e.coll_api.stream = (void *)NUMBER;
     void *handle = NULL;
     begin_event(&comm, &handle, e);
     if (handle) __atomic_store_n(&handles[draw(&seed) % POOL], handle, __ATOMIC_RELAXED);
-    plugin->state(HANDLE, draw(&seed) % 2 ? KERNEL_STOP : (int)NUMBER, i % 8 ? &(uint64_t){NUMBER} : NULL);
+    plugin->state(HANDLE, draw(&seed) % 2 ? KERNEL_STOP : (int)(draw(&seed) % 33), i % 8 ? &(uint64_t){NUMBER} : NULL);
     if (i % 2) plugin->stop(HANDLE);
   }
   return NULL;
@@ -275,13 +279,13 @@ static int open_files(void) {
   return count;
 }
 
-/* The plugin is loaded, used and unloaded -k times. Prints what the second half added. */
+/* The plugin is loaded, used for 1 + -x ops and unloaded, -k times. Prints what the second half added. */
 static void reload(void) {
   long threads = 0, files = 0, memory = 0;
   for (long i = 0; i < ops; i++) {
     if (i == ops / 2) threads = status("Threads:"), files = open_files(), memory = status("RssAnon:");
     Comm comm = open_comm(comm_id + i, "world", ranks, rank);
-    run_one(collective(&comm, "AllReduce", 1));
+    for (long op = 0; op <= steps; op++) run_one(collective(&comm, "AllReduce", 1));
     finalize(comm.context);
   }
   linger();
@@ -313,7 +317,8 @@ void play(const char *name) {
   static const struct { const char *name; void (*play)(void); } all[] = {
       {"graph", graph}, {"ring", ring},   {"head-to-head", head_to_head}, {"comms", comms},
       {"stale", stale}, {"lossy", lossy}, {"flood", flood},               {"threads", threads},
-      {"chaos", chaos}, {"reload", reload}, {"forks", forks},               {"overlap", overlap}};
+      {"chaos", chaos}, {"reload", reload}, {"forks", forks},               {"overlap", overlap},
+      {"network", network}};
   enum { COUNT = sizeof all / sizeof *all };
   for (int i = 0; i < COUNT; i++) {
     if (strcmp(name, all[i].name)) continue;

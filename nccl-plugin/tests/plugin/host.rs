@@ -1,7 +1,7 @@
 //! Builds and runs the stand-in for NCCL, and reads what the plugin wrote.
 
 use std::ffi::OsString;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
@@ -10,11 +10,11 @@ use std::{env, fs, thread};
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
 use collscope_model::WorkResult;
-use collscope_model::job::{Job, JobBuilder, OpState, Rank, Row};
+use collscope_model::job::{Job, JobBuilder, OpRecord, OpState, Rank, Row};
 use collscope_record::reader::{self, LoadOptions};
 use tempfile::TempDir;
 
-pub const VERSIONS: [u8; 3] = [4, 5, 6];
+pub const VERSIONS: [u8; 4] = [4, 5, 6, 7];
 pub const SUCCESS: OpState = OpState::Ended(WorkResult::Success);
 
 /// Compiles files of `tests/host` into Cargo's scratch folder.
@@ -32,12 +32,24 @@ pub fn compile(name: &str, arguments: &[&str]) -> PathBuf {
 
 fn host() -> &'static Path {
     static HOST: OnceLock<PathBuf> = OnceLock::new();
-    let arguments = ["-pthread", "plugin_host.c", "model.c", "scenarios.c", "-ldl"];
+    let arguments = ["-pthread", "plugin_host.c", "model.c", "scenarios.c", "network.c", "-ldl"];
     HOST.get_or_init(|| compile("plugin_host", &arguments))
 }
 
+/// The stand-in for real releases.
+fn jobs() -> &'static Path {
+    static JOBS: OnceLock<PathBuf> = OnceLock::new();
+    JOBS.get_or_init(|| compile("jobs", &["-pthread", "release/nccl.c", "release/jobs.c", "-ldl"]))
+}
+
+/// A plugin that prints its events to the file `EVENT_LOG`.
+pub fn event_log() -> &'static Path {
+    static LOG: OnceLock<PathBuf> = OnceLock::new();
+    LOG.get_or_init(|| compile("event_log.so", &["-shared", "-fPIC", "event_log.c"]))
+}
+
 /// The library as Cargo built it for these tests, which is beside them.
-fn library() -> PathBuf {
+pub fn library() -> PathBuf {
     env::current_exe().unwrap().with_file_name("libcollscope.so")
 }
 
@@ -57,8 +69,9 @@ pub struct Printed {
 pub struct Idle(Child);
 
 impl Run {
+    /// With kernel events even for ABI v4.
     pub fn new() -> Self {
-        Self::without_dir().with("COLLSCOPE_DIR", "out")
+        Self::without_dir().with("COLLSCOPE_DIR", "out").with("COLLSCOPE_KERNEL_EVENTS", "true")
     }
 
     pub fn without_dir() -> Self {
@@ -76,7 +89,12 @@ impl Run {
 
     /// Words of the form `NAME=value` are variables, as in a shell.
     fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(host());
+        let mut command = self.command_of(Command::new(host()), line);
+        command.arg(library());
+        command
+    }
+
+    fn command_of(&self, mut command: Command, line: &str) -> Command {
         command.current_dir(self.path()).env_clear().envs(self.variables.iter().cloned());
         for word in line.split_whitespace() {
             match word.split_once('=') {
@@ -84,7 +102,6 @@ impl Run {
                 None => command.arg(word),
             };
         }
-        command.arg(library());
         command
     }
 
@@ -100,11 +117,22 @@ impl Run {
 
     /// Starts one process, with its standard error in the file `log`, and waits until it idles.
     pub fn start(&self, line: &str) -> Idle {
+        self.start_command(self.command(&format!("{line} -w 120000")))
+    }
+
+    /// The same for the stand-in of real releases, which ends when its input is closed.
+    pub fn start_job(&self, plugin: &Path, line: &str) -> Idle {
+        let mut command = Command::new(jobs());
+        command.arg(plugin).stdin(Stdio::piped());
+        self.start_command(self.command_of(command, line))
+    }
+
+    fn start_command(&self, mut command: Command) -> Idle {
         let log = fs::File::options().create(true).append(true).open(self.path().join("log"));
-        let mut command = self.command(&format!("{line} -w 120000"));
         let mut idle = Idle(command.stdout(Stdio::piped()).stderr(log.unwrap()).spawn().unwrap());
         let mut lines = BufReader::new(idle.0.stdout.as_mut().unwrap()).lines();
-        assert!(lines.any(|said| said.unwrap() == "idle"), "{line}: {}", self.log());
+        let idles = lines.any(|said| said.unwrap() == "idle");
+        assert!(idles || idle.0.wait().unwrap().success(), "{command:?}: {}", self.log());
         idle
     }
 
@@ -118,6 +146,24 @@ impl Run {
             let more = if rank == odd_one { more } else { "" };
             self.host(&format!("-n 4 -r {rank} {line} {more}"));
         }
+        self.job()
+    }
+
+    /// As [`ranks`](Self::ranks) for a job that hangs, read once its unfinished ops have timed out.
+    pub fn hung_ranks(&self, line: &str, (odd_one, more): (u32, &str)) -> Job {
+        let start = |rank| {
+            let more = if rank == odd_one { more } else { "" };
+            self.start(&format!("COLLSCOPE_TIMEOUT=300ms -n 4 -r {rank} {line} {more}"))
+        };
+        // With PXN, rank 1 goes first.
+        let _ranks = [1, 0, 2, 3].map(start);
+        self.job_after_timeouts()
+    }
+
+    pub fn job_after_timeouts(&self) -> Job {
+        let is_open = |op: &OpRecord| matches!(op.state, OpState::Pending | OpState::Started);
+        let has_open = || self.job().ranks().iter().any(|rank| rank.ops.iter().any(is_open));
+        eventually("every op has a result", || !has_open());
         self.job()
     }
 
@@ -154,6 +200,13 @@ impl Printed {
 }
 
 impl Idle {
+    /// Lets it go on, and gives what else it prints.
+    pub fn finish(&mut self) -> (bool, String) {
+        drop(self.0.stdin.take());
+        let printed = io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
+        (self.0.wait().unwrap().success(), printed)
+    }
+
     pub fn is_alive(&mut self) -> bool {
         self.0.try_wait().unwrap().is_none()
     }

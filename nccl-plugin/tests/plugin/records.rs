@@ -16,7 +16,8 @@ fn every_version_gives_back_the_scripted_calls_and_durations() {
     for version in VERSIONS {
         let run = Run::new();
         let printed = run.host(&format!("-v {version} -r 3 -k 200 -b 4096 -d 250000 -x 2"));
-        assert_eq!((printed.value("plugin"), printed.value("mask")), ("collscope", "0x46"));
+        let mask = if version == 7 { "0x8046" } else { "0x46" };
+        assert_eq!((printed.value("plugin"), printed.value("mask")), ("collscope", mask));
         let (job, rank) = (run.job(), run.only_rank());
         let comm = &job.comms()[0];
         assert_eq!((&*comm.id, comm.label(), comm.size), ("0xc0ffee", "world", Some(8)));
@@ -60,7 +61,7 @@ fn an_allgather_has_the_callers_type_where_nccl_tells_it() {
 
 #[test]
 fn graph_replays_are_ops_of_their_own_and_all_ranks_sample_the_same() {
-    for (version, mode) in [(4, "modulo"), (5, "stratified"), (6, "modulo")] {
+    for (version, mode) in [(4, "modulo"), (7, "stratified"), (7, "modulo")] {
         let run = Run::new().with("COLLSCOPE_SAMPLING_WEIGHT", "7");
         let line = format!("COLLSCOPE_SAMPLING_MODE={mode} -v {version} -S graph -k 35");
         let job = run.ranks(&line, (0, ""));
@@ -80,13 +81,13 @@ fn graph_replays_are_ops_of_their_own_and_all_ranks_sample_the_same() {
 #[test]
 fn transfers_end_although_fewer_channels_run_than_were_announced() {
     // Half of the jobs exit without destroying their communicator.
-    for ending in ["-v 4", "-v 4 -e", "-v 5", "-v 6 -e"] {
+    for ending in ["-v 4", "-v 4 -e", "-v 5", "-v 6 -e", "-v 7"] {
         let job = Run::new().ranks(&format!("-S ring -k 20 {ending}"), (0, ""));
         assert_verdict(&job, Verdict::Healthy, &[]);
         let ops = &job.ranks()[1].ops;
-        assert_eq!(ops.len(), 120);
+        assert_eq!(ops.len(), 80);
         assert!(ops.iter().all(|op| op.state == SUCCESS), "{ending}");
-        for step in ops.chunks(6) {
+        for step in ops.chunks(4) {
             assert!(step.iter().all(|op| op.group == step[0].group && op.group != 0));
             let ends = |op: &OpRecord| (op.call.kind, op.call.peer, op.call.count);
             assert_eq!(ends(&step[0]), (OpKind::Recv, Some(0), Some(512)));
@@ -94,7 +95,7 @@ fn transfers_end_although_fewer_channels_run_than_were_announced() {
             step[..2].iter().for_each(|op| assert_about(op.running_ns(), 100_000));
             assert!(step[2..].iter().all(|op| op.running_ns().is_none()));
         }
-        assert_ne!(ops[0].group, ops[6].group);
+        assert_ne!(ops[0].group, ops[4].group);
     }
 }
 

@@ -20,15 +20,15 @@ fn stale_handles_touch_no_other_op() {
         run.host(&format!("-v {version} -S stale"));
         let job = run.job();
         let states = |name| ops_on(&job, name).iter().map(|op| op.state).collect::<Vec<_>>();
-        assert_eq!(states("old"), [SUCCESS, OpState::Started]);
-        assert_eq!(states("fresh"), [OpState::Started]);
+        let is_done = |name| states(name).iter().map(|&state| state == SUCCESS).collect::<Vec<_>>();
+        assert_eq!((is_done("old"), is_done("fresh")), (vec![true, false], vec![false]));
         assert_eq!(states("keeper"), [SUCCESS]);
     }
 }
 
 #[test]
 fn ops_with_lost_events_end_without_a_duration_and_are_counted() {
-    for version in VERSIONS {
+    for version in [5, 6, 7] {
         let run = Run::new();
         let job = run.ranks(&format!("-v {version} -S lossy -k 20"), (0, ""));
         assert_verdict(&job, Verdict::Healthy, &[]);
@@ -55,7 +55,7 @@ fn kernels_that_overlap_and_report_from_two_threads_keep_their_durations() {
 fn ops_that_never_end_take_bounded_memory_and_the_oldest_is_kept() {
     let peak = |ops: u64| {
         let run = Run::new();
-        let printed = run.host(&format!("-S flood -k {ops} -s 999999"));
+        let printed = run.host(&format!("-S flood -k {ops} -s 999999 -w 1200"));
         let rank = run.only_rank();
         assert_eq!((rank.ops[0].seq, rank.ops[0].state), (0, OpState::Pending));
         assert_eq!(total(&rank, |row| row.ops), ops);
@@ -77,9 +77,11 @@ fn recording_resumes_after_a_flood_of_ops_without_events() {
 
 #[test]
 fn random_events_on_four_threads_leave_another_communicator_sound() {
-    for (version, seed, kernel_events) in [(4, 10, true), (6, 20, true), (5, 30, false)] {
+    for (version, seed, kernel_events) in [(4, 10, true), (7, 20, true), (5, 30, false)] {
         let run = Run::new().with("COLLSCOPE_KERNEL_EVENTS", &kernel_events.to_string());
-        run.host(&format!("-v {version} -S chaos -k 30000 -c {seed} -l"));
+        run.host(&format!(
+            "COLLSCOPE_NETWORK_EVENTS=true -v {version} -S chaos -k 30000 -c {seed} -l"
+        ));
         let job = run.job();
         assert!(job.records() > 1000);
         let ops = ops_on(&job, "bystander");

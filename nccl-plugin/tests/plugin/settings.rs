@@ -81,3 +81,22 @@ fn kernel_events_stay_off_where_a_broadcast_would_make_them_hang_the_job() {
     assert!(printed.stderr.contains("NCCL_ALLGATHERV_ENABLE=0"), "{}", printed.stderr);
     assert_eq!(Run::new().host("NCCL_ALLGATHERV_ENABLE=1 -v 5 -k 5").value("mask"), "0x46");
 }
+
+#[test]
+fn nccl_2_27_is_asked_for_kernel_events_only_if_the_user_says_so() {
+    let printed = Run::without_dir().host("-v 4 -k 5");
+    assert_eq!(printed.value("mask"), "0x6");
+    assert!(printed.stderr.contains("COLLSCOPE_KERNEL_EVENTS=true"), "{}", printed.stderr);
+    let asked = Run::without_dir().host("COLLSCOPE_KERNEL_EVENTS=true -v 4 -k 5");
+    assert_eq!(asked.value("mask"), "0x46");
+}
+
+#[test]
+fn machines_whose_torchrun_has_restarted_apart_share_the_default_folder() {
+    let run = Run::without_dir().with("TORCHELASTIC_RUN_ID", "llama").with("WORLD_SIZE", "2");
+    for rank in 0..2 {
+        let machine = format!("RANK={rank} LOCAL_RANK=0 TORCHELASTIC_RESTART_COUNT={rank}");
+        run.host(&format!("{machine} -n 2 -r {rank} -k 5"));
+    }
+    assert_eq!(run.job_in("collscope-llama").records(), 10);
+}

@@ -26,14 +26,21 @@ fn the_missing_rank_is_named() {
 
 #[test]
 fn the_stalled_rank_is_named() {
-    let job = Run::new().ranks("-k 3001", (1, "-s 3000"));
+    let job = Run::new().hung_ranks("-k 3001", (1, "-s 3000"));
     assert_verdict(&job, Verdict::StalledRank, &[1]);
-    assert_eq!(job.ranks()[1].ops.last().unwrap().state, OpState::Started);
+    assert!(job.ranks()[1].ops.last().unwrap().started.is_some());
+}
+
+#[test]
+fn an_op_that_has_waited_stays_unfinished_when_its_communicator_is_destroyed() {
+    let run = Run::new();
+    run.host("-s 5 -w 1500");
+    assert_eq!(run.only_rank().ops[5].state, OpState::Started);
 }
 
 #[test]
 fn nobody_is_blamed_when_all_are_stuck() {
-    assert_verdict(&Run::new().ranks("-s 50", (0, "")), Verdict::AllStuck, &[]);
+    assert_verdict(&Run::new().hung_ranks("-s 50", (0, "")), Verdict::AllStuck, &[]);
 }
 
 #[test]
@@ -55,14 +62,14 @@ fn a_different_size_is_a_mismatch() {
 
 #[test]
 fn a_stall_in_a_small_communicator_names_the_global_rank() {
-    let job = Run::new().ranks("-S comms -k 10", (3, "-s 9"));
+    let job = Run::new().hung_ranks("-S comms -k 10", (3, "-s 9"));
     assert_verdict(&job, Verdict::StalledRank, &[3]);
 }
 
 #[test]
 fn a_stalled_receive_does_not_hold_up_the_rest_of_its_group() {
     for version in [4, 6] {
-        let job = Run::new().ranks(&format!("-v {version} -S ring -k 10"), (2, "-s 9"));
+        let job = Run::new().hung_ranks(&format!("-v {version} -S ring -k 10"), (2, "-s 9"));
         assert_verdict(&job, Verdict::StalledRank, &[2]);
     }
 }
@@ -71,10 +78,9 @@ fn a_stalled_receive_does_not_hold_up_the_rest_of_its_group() {
 fn sends_that_wait_for_each_other_are_a_deadlock() {
     for version in VERSIONS {
         let run = Run::new();
-        for rank in 0..2 {
-            run.host(&format!("-v {version} -S head-to-head -n 2 -r {rank}"));
-        }
-        let found = diagnose(&run.job());
+        let line = format!("COLLSCOPE_TIMEOUT=100ms -v {version} -S head-to-head -n 2");
+        let _ranks = [0, 1].map(|rank| run.start(&format!("{line} -r {rank}")));
+        let found = diagnose(&run.job_after_timeouts());
         assert_eq!(found.verdict, Verdict::Deadlock, "{found}");
     }
 }
@@ -108,7 +114,7 @@ fn an_idle_jobs_last_transfers_end_without_finalize() {
     let run = Run::new();
     let _rank = run.start("-v 4 -S ring -k 3");
     eventually("all have ended", || run.only_rank().ops.iter().all(|op| op.state == SUCCESS));
-    assert_about(run.only_rank().ops[12].running_ns(), 100_000);
+    assert_about(run.only_rank().ops[8].running_ns(), 100_000);
 }
 
 #[test]

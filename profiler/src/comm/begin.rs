@@ -92,6 +92,8 @@ impl CommState {
             }
         };
 
+        let counted = counted.filter(|_| !op.untraced);
+
         let args = OpArgs {
             what: OpArgs::what(op.kind, op.dtype, op.reduction, op.peer) | op.flags,
             labels: OpArgs::labels(op.algo, op.tag, site),
@@ -136,7 +138,7 @@ impl CommState {
         {
             live.flags = self.begin_trace(slot, counted, chosen, sample_count, op.sizes);
         }
-        if extras & extra::LOGGED != 0 {
+        if extras & extra::LOGGED != 0 && !op.provisional {
             live.logged = self.log_op(slot, op.sizes);
         }
         drop(begins);
@@ -178,13 +180,17 @@ impl CommState {
         }
     }
 
-    /// Takes a cancelled transfer out of its pair's order. Its number is free again unless a later
-    /// transfer has taken the next.
+    /// Takes a cancelled op out of its order. Its number is free again unless a later op has taken
+    /// the next.
     pub fn unnumber(&self, slot: &OpSlot) {
         let args = OpArgs::unpack(slot.held_args());
         let _begins = self.begins.lock();
         let receives = args.kind() == OpKind::Recv;
-        let issued = args.peer().and_then(|peer| self.transfers_with(peer, receives));
+        let issued = match args.kind().is_p2p() {
+            _ if args.has(OpArgs::UNMATCHED) => None,
+            true => args.peer().and_then(|peer| self.transfers_with(peer, receives)),
+            false => Some(&self.view.header.position.collectives),
+        };
         issued.filter(|issued| issued.get() == args.seq + 1).inspect(|issued| issued.set(args.seq));
         slot.set_args(OpArgs { what: args.what | OpArgs::UNMATCHED, ..args }.pack());
     }

@@ -33,6 +33,8 @@ pub struct Op<'a> {
     pub(crate) stream: u64,
     /// It is left out of the counts and the samples, or counted at its end.
     pub(crate) uncounted: bool,
+    pub(crate) untraced: bool,
+    pub(crate) provisional: bool,
     pub(crate) op_count: Option<u64>,
     pub(crate) sample_count: Option<u64>,
     /// 0 for the communicator's.
@@ -77,6 +79,8 @@ impl<'a> Op<'a> {
             flags: 0,
             stream: 0,
             uncounted: false,
+            untraced: false,
+            provisional: false,
             op_count: None,
             sample_count: None,
             timeout_ms: 0,

@@ -6,6 +6,7 @@ mod ending;
 mod group;
 mod live;
 mod mpi;
+mod observed;
 mod timing;
 mod trace;
 

@@ -85,7 +85,9 @@ pub struct CommHeader {
     pub splits: AtomicU64,
     /// When the split that this rank is in began, in ticks; else 0.
     pub splitting: AtomicU64,
-    reserved: [AtomicU64; 7],
+    reserved: [AtomicU64; 6],
+    /// The code of an [`Unwatched`](collscope_model::job::Unwatched), or 0.
+    pub unwatched: AtomicU64,
     /// The library that owns it.
     pub library: Text<8>,
     /// Its name.

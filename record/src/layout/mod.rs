@@ -12,6 +12,7 @@ pub mod calls;
 mod comm;
 mod header;
 mod history;
+mod links;
 mod names;
 mod ring;
 mod rows;
@@ -23,6 +24,7 @@ mod words;
 pub use comm::{CommHeader, CommView, OP_WORDS, OpArgs, OpSlot, Position, comm_flags};
 pub use header::{Anchors, FileKind, HEADER_WORDS, Header, MAGIC, TickScale, VERSION};
 pub use history::{MarkWords, Marks};
+pub use links::{LinkBlock, LinkKey, LinkTable};
 pub use names::Names;
 pub use ring::{Cursor, Ending, Polled, Slot, SlotCopy, State, Word};
 pub use rows::{
@@ -58,6 +60,8 @@ pub enum Section {
     LastWords = 11,
     /// [`Marks`].
     History = 12,
+    /// [`LinkTable`].
+    Links = 13,
 }
 
 impl Section {

@@ -334,6 +334,11 @@ impl<W: Word, const N: usize> Slot<W, N> {
         self.state.store(self.state.load(Relaxed) & !State::HELD | ending.0, Release);
     }
 
+    /// For the op's handle: lets go of the slot and leaves it empty.
+    pub fn clear(&self) {
+        self.state.store(0, Release);
+    }
+
     /// For the op's handle: lets go of the slot and leaves the op in it, unfinished, for good.
     pub fn abandon(&self) {
         let mut state = self.state.load(Relaxed);

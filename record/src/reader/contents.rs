@@ -9,7 +9,7 @@ use super::call_log::{self, CallLog};
 use super::consensus::Splits;
 use super::decode::{Ring, RingReader, SampleReader, comm_views};
 use super::file::RecordFile;
-use super::{CommFacts, LoadOptions, Process, RecordError, sanity, stacks};
+use super::{CommFacts, LoadOptions, Process, RecordError, links, sanity, stacks};
 use crate::layout::{CommView, FileKind, Header, Section, Wire, comm_flags, optional};
 use collscope_model::job::{
     CommId, Damage, Event, EventKind, History, JobBuilder, MAX_RANKS, Member, OpRecord, Rank,
@@ -211,6 +211,7 @@ impl<'a, 'j> Filling<'a, 'j> {
             rank.history = reader.history();
         }
         self.add_stacks(&file, process, places);
+        self.add_links(&file, process, places)?;
         if self.options.samples {
             file.fetch(image.section(Section::Samples).unwrap_or_default())?;
             for (serial, sample) in SampleReader::recent(image) {
@@ -220,6 +221,28 @@ impl<'a, 'j> Filling<'a, 'j> {
             }
         }
         self.warn_of_losses(&process.path, header, if with_ops { unrecorded } else { 0 });
+        Ok(())
+    }
+
+    /// Gives the job the network connections that the process's proxy threads drove.
+    fn add_links(
+        &mut self,
+        file: &RecordFile,
+        process: &Process,
+        places: &Places,
+    ) -> Result<(), RecordError> {
+        let seat = |facts: &CommFacts| {
+            let &(draft, index) = places.get(&facts.serial)?;
+            let rank = &self.drafts[draft].rank;
+            let (comm, comm_rank, rank) = (rank.members[index].comm, facts.rank, rank.rank);
+            Some(links::Membership { id: facts.id, comm, comm_rank, rank })
+        };
+        let found = links::read(file, process.comms.iter().filter_map(seat), self.limits.tight)?;
+        if found.some_left_out {
+            let path = process.path.display();
+            self.warnings.push(format!("{path} lacks network connections that did not fit"));
+        }
+        self.job().add_links(found.links);
         Ok(())
     }
 

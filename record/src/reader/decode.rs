@@ -16,7 +16,8 @@ use crate::layout::{
     bucket_floor, comm_flags, optional, row_index,
 };
 use collscope_model::job::{
-    History, Latency, Mark, Member, Numbering, OpRecord, OpState, Row, SiteRow, Time, Wait,
+    History, Latency, Mark, Member, Numbering, OpRecord, OpState, Row, SiteRow, Time, Unwatched,
+    Wait,
 };
 use collscope_model::{DType, OpKind, Phase, Sample, SizeClass, Timer, WorkResult};
 
@@ -254,6 +255,11 @@ impl<'a> RingReader<'a> {
         let affordable = self.can_afford(3 * p2p.len());
         member.p2p_enqueued =
             affordable.then(|| p2p.into_iter().map(|(peer, [s, r])| (peer, s, r)).collect());
+        member.unwatched = Unwatched::from_code(header.unwatched.get());
+        if member.unwatched == Some(Unwatched::OpsMissed) {
+            (member.history, member.all_unfinished_listed) = (History::Mentioned, false);
+            (member.progress, member.p2p_enqueued) = (Default::default(), None);
+        }
         member.error = header.error.get().map(Into::into);
         member.sampling_weight = header.weight.get();
         member.stratified = header.flags.get() & comm_flags::STRATIFIED != 0;

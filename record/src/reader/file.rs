@@ -129,7 +129,9 @@ impl RecordFile {
                 need(start..end.min(start + CommHeader::WORDS))?;
             } else if prefix as u16 == Section::Stacks as u16 {
                 need(start..end.min(start + StackSection::HEAD_WORDS))?;
-            } else if ![Section::Samples as u16, Section::History as u16].contains(&(prefix as u16))
+            } else if ![Section::Samples, Section::History, Section::Links]
+                .map(|kind| kind as u16)
+                .contains(&(prefix as u16))
             {
                 need(start..start + body.len())?;
             }

@@ -7,6 +7,7 @@ mod contents;
 mod copy;
 mod decode;
 mod file;
+mod links;
 mod liveness;
 mod ops;
 mod parallel;

@@ -1,0 +1,66 @@
+//! For a way in that only observes a library, such as the NCCL plugin. None of this is promised.
+
+use collscope_model::job::Unwatched;
+use collscope_record::layout::{LinkTable, Section, Wire};
+
+use crate::{ActiveOp, Communicator, Op, Profiler, WorkResult};
+
+impl Op<'_> {
+    /// It cannot be timed, so it is never sampled.
+    #[doc(hidden)]
+    #[inline]
+    pub fn untraced(self) -> Self {
+        Self { untraced: true, ..self }
+    }
+
+    /// It stands in for an op that the library has yet to report, until it is
+    /// [withdrawn](ActiveOp::withdraw). It is watched, but neither counted nor logged.
+    #[doc(hidden)]
+    #[inline]
+    pub fn provisional(self) -> Self {
+        Self { provisional: true, uncounted: true, ..self }
+    }
+}
+
+impl ActiveOp {
+    /// Its result is `Unknown` from now on, so it cannot time out.
+    #[doc(hidden)]
+    pub fn stop_watching(&mut self) {
+        if let Some(live) = self.live() {
+            let _ = live.slot.map(|slot| slot.decide(live.ticket, WorkResult::Unknown));
+        }
+    }
+
+    /// Takes a provisional op out of the record, and frees its number.
+    #[doc(hidden)]
+    pub fn withdraw(self) {
+        let Some(live) = self.into_live() else { return };
+        match live.slot {
+            Some(slot) => {
+                live.state().unnumber(slot);
+                slot.clear();
+            }
+            None => live.abandon(),
+        }
+    }
+}
+
+impl Communicator {
+    /// Notes why some of its ops have no known end.
+    #[doc(hidden)]
+    pub fn set_unwatched(&self, reason: Unwatched) {
+        if let Some(word) = self.state().map(|state| &state.view.header.unwatched) {
+            word.set(word.get().max(reason as u64));
+        }
+    }
+}
+
+impl Profiler {
+    /// Adds the record's table of network connections. `None` if there is no room.
+    #[doc(hidden)]
+    pub fn add_link_table(&self, blocks: usize) -> Option<LinkTable<'_>> {
+        let (shared, words) = (self.shared()?, LinkTable::words(blocks));
+        shared.files.make_room(words);
+        LinkTable::new(shared.recorder.store.add_section(Section::Links, words)?)
+    }
+}
