@@ -8,6 +8,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cc -O2 -Wall -Wextra -Werror -pthread nccl-plugin/tests/host/{plugin_host,model,scenarios,network}.c -ldl -o "$scratch/host"
 
+nccl-plugin/tests/verdicts.sh "$release"
+
 # Optimised code meets other races than the tests' build does.
 COLLSCOPE_DIR=$scratch/chaos "$scratch/host" -S chaos -k 500000 "$plugin" >"$scratch/log" 2>&1
 if grep panicked "$scratch/log"; then exit 1; fi

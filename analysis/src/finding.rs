@@ -106,6 +106,10 @@ pub enum FindingKind {
     IncompleteRecord,
     /// Ranks dropped ops before they had finished.
     DroppedOp,
+    /// A network link is far slower than its like.
+    SlowLink,
+    /// A host's links with several others are.
+    SlowHost,
 }
 
 impl FindingKind {
@@ -125,6 +129,8 @@ impl FindingKind {
             Self::RiskyOrder => "risky_order",
             Self::IncompleteRecord => "incomplete_record",
             Self::DroppedOp => "dropped_op",
+            Self::SlowLink => "slow_link",
+            Self::SlowHost => "slow_host",
         }
     }
 }
@@ -301,6 +307,10 @@ pub struct Diagnosis {
     pub savings: Vec<Saving>,
     /// Never empty. The first states the verdict.
     pub findings: Vec<Finding>,
+    /// The network links on which a hang's data stopped.
+    pub stuck_links: Vec<crate::links::StuckLink>,
+    /// The network links that are far slower than their like.
+    pub slow_links: Vec<crate::links::SlowLink>,
     /// The ops that ranks are stuck in, sorted.
     #[serde(skip)]
     pub stuck: Vec<StuckOp>,
@@ -338,6 +348,8 @@ impl Diagnosis {
             onset_step: None,
             savings: Vec::new(),
             findings: causes,
+            stuck_links: Vec::new(),
+            slow_links: Vec::new(),
             stuck: Vec::new(),
         }
     }

@@ -9,6 +9,7 @@ mod clocks;
 pub mod compare;
 pub mod diagnosis;
 mod finding;
+pub mod links;
 pub mod matching;
 pub mod slowdown;
 pub mod stacks;

@@ -22,6 +22,7 @@ pub struct Report<'a> {
     summary: super::summary::Json,
     rows: Vec<Row<'a>>,
     call_sites: Vec<super::sites::Json<'a>>,
+    links: &'a [collscope_analysis::links::LinkTraffic],
     notes: &'a [String],
     warnings: &'a [String],
 }
@@ -71,6 +72,7 @@ pub fn report<'a>(view: &'a View<'a>) -> Report<'a> {
         summary: view.timing().into(),
         rows: profile.rows.iter().map(|one| row(view, one)).collect(),
         call_sites: view.sites.iter().map(Into::into).collect(),
+        links: &view.links,
         notes: &view.notes,
         warnings: view.job.warnings(),
     }

@@ -8,6 +8,7 @@
 pub mod compare;
 pub mod html;
 pub mod json;
+mod links;
 mod notes;
 pub mod sites;
 pub mod summary;

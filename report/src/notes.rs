@@ -1,6 +1,7 @@
 //! What a reader must know to trust a profile's figures.
 
 use collscope_analysis::stats::{CommGroup, Profile, ProfileRow, Sampling};
+use collscope_model::Job;
 
 use super::words::{self, count, counted, percent};
 
@@ -47,6 +48,13 @@ pub fn notes(profile: &Profile, groups: &[CommGroup]) -> Vec<String> {
         ));
     }
     notes
+}
+
+/// Why the NCCL plugin could not time some ops.
+pub fn unwatched(job: &Job) -> Option<String> {
+    let members = job.ranks().iter().flat_map(|rank| &rank.members);
+    let reason = members.filter_map(|member| member.unwatched).max()?;
+    Some(format!("Some ops have no times: {reason}."))
 }
 
 /// Words the kinds of op of which a rule has chosen none.

@@ -65,6 +65,8 @@ pub fn render(view: &View<'_>) -> String {
         lines.extend([String::new(), legend]);
     }
 
+    lines.extend(super::links::lines(view, WIDTH));
+
     for note in view.notes.iter().cloned().chain(unfinished(view)) {
         lines.extend([String::new(), wrap(&format!("note: {note}"), WIDTH)]);
     }

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use collscope_analysis::diagnosis::Finding;
+use collscope_analysis::links::{self, LinkTraffic};
 use collscope_analysis::matching::Matching;
 use collscope_analysis::slowdown::Timing;
 use collscope_analysis::stats::{self, CommGroup, Profile, ProfileRow, SiteCost};
@@ -17,6 +18,8 @@ pub struct View<'a> {
     pub groups: Vec<CommGroup>,
     /// The costliest first.
     pub sites: Vec<SiteCost>,
+    /// By sender and receiver.
+    pub links: Vec<LinkTraffic>,
     pub notes: Vec<String>,
     /// The live view has no use for it.
     timing: OnceLock<(Timing, Vec<Finding>)>,
@@ -26,8 +29,10 @@ impl<'a> View<'a> {
     pub fn new(job: &'a Job) -> Self {
         let profile = stats::profile(job);
         let groups = stats::fold(job, &profile);
-        let notes = super::notes::notes(&profile, &groups);
-        Self { job, profile, groups, sites: stats::call_sites(job), notes, timing: OnceLock::new() }
+        let mut notes = super::notes::notes(&profile, &groups);
+        notes.extend(super::notes::unwatched(job));
+        let (sites, links) = (stats::call_sites(job), links::traffic(job));
+        Self { job, profile, groups, sites, links, notes, timing: OnceLock::new() }
     }
 
     fn examined(&self) -> &(Timing, Vec<Finding>) {

@@ -27,7 +27,7 @@ pub use crate::finding::{Assumption, Diagnosis, Finding, FindingKind, StuckOp, V
 
 use crate::matching::Matching;
 use crate::slowdown::Timing;
-use crate::sorted;
+use crate::{links, sorted};
 use bounds::Bounds;
 use graph::{Evidence, Graph};
 use roots::{RootKind, Subject};
@@ -98,6 +98,11 @@ fn report<'a>(
         None => Vec::new(),
     };
 
+    let explain = |cause: &mut Finding| links::explain_hang(matching.job, &stuck, cause);
+    let stuck_links = causes.first_mut().filter(|_| recorded).map(explain).unwrap_or_default();
+    let slow_links = if recorded { links::slow(matching.job) } else { Vec::new() };
+    notes.extend(links::slow_findings(matching.job, &slow_links));
+
     let hung = causes.first().is_some_and(Finding::is_fault);
     let all_went_well = recorded && !hung && graph.evidence.timeline.trouble.is_none();
     let timing = all_went_well.then(|| Timing::of(matching));
@@ -126,6 +131,8 @@ fn report<'a>(
     Diagnosis {
         stuck,
         cause,
+        stuck_links,
+        slow_links,
         slowdown,
         onset_step,
         savings,

@@ -2,6 +2,7 @@
 
 mod events;
 mod host;
+mod links;
 mod records;
 mod releases;
 mod robustness;

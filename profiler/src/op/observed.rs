@@ -60,7 +60,7 @@ impl Profiler {
     #[doc(hidden)]
     pub fn add_link_table(&self, blocks: usize) -> Option<LinkTable<'_>> {
         let (shared, words) = (self.shared()?, LinkTable::words(blocks));
-        shared.files.make_room(words);
+        shared.files.make_room();
         LinkTable::new(shared.recorder.store.add_section(Section::Links, words)?)
     }
 }

@@ -6,6 +6,7 @@ mod bars;
 mod chart;
 pub mod compare;
 mod heat;
+mod links;
 mod ranks;
 mod stacks;
 mod steps;
@@ -127,6 +128,7 @@ pub fn render(view: &View<'_>) -> String {
         write(&page, &mut out);
         out.push_str("</section>\n");
     }
+    links::section(&page, &mut out);
     out + "</body></html>\n"
 }
 

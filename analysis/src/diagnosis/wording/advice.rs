@@ -72,6 +72,11 @@ pub fn what_to_record(job: &Job) -> Vec<String> {
     const PLUGIN: &str = "run with NCCL_PROFILER_PLUGIN=libnccl_profiler_collscope.so and \
                           COLLSCOPE_DIR set, which records when each op ends";
     const DUMPS: &str = "for PyTorch, set TORCH_FR_BUFFER_SIZE=2000 and keep every rank's dump";
+    let members = job.ranks().iter().flat_map(|rank| &rank.members);
+    let unwatched = crate::sorted(members.filter_map(|member| member.unwatched));
+    if !unwatched.is_empty() {
+        return unwatched.iter().rev().map(ToString::to_string).collect();
+    }
     let lines = job.ranks().iter().flat_map(|rank| match rank.source {
         Source::NcclLog if !rank.identified => {
             &["set NCCL_DEBUG_SUBSYS=INIT,COLL, so that the log names its ranks", PLUGIN][..]
@@ -81,7 +86,7 @@ pub fn what_to_record(job: &Job) -> Vec<String> {
             &["dump all ranks once the job has stopped, and keep every file", PLUGIN]
         }
         _ => &["set COLLSCOPE_DIR on every rank, keep all its files, and let a hang reach its \
-                timeout; with the NCCL plugin, leave kernel_events on"],
+                timeout"],
     });
     let mut advice: Vec<&str> = Vec::new();
     for line in lines {

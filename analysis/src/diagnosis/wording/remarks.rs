@@ -142,7 +142,8 @@ fn dropped(graph: &Graph) -> Option<Finding> {
     let matching = graph.evidence.matching;
     let firsts = matching.job.ranks().iter().enumerate().filter_map(|(at, rank)| {
         graph.evidence.timeline.ranks[at].last_done?;
-        let op = rank.ops.iter().find(|op| op.state == OpState::Ended(WorkResult::Unknown))?;
+        let mut watched = rank.ops.iter().filter(|op| rank.member_of(op).unwatched.is_none());
+        let op = watched.find(|op| op.state == OpState::Ended(WorkResult::Unknown))?;
         Some((words::op_on(matching, at, op) + &words::site(op), at))
     });
     let firsts: Vec<(String, usize)> = firsts.collect();
