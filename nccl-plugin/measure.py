@@ -27,14 +27,18 @@ COLLSCOPE = RELEASE / "collscope"
 
 
 class Bench:
-    """The host and the null plugin, built in a scratch folder."""
+    """The host and the null plugins, built in a scratch folder."""
 
     def __init__(self, scratch: Path) -> None:
         self.host, self.null, self.out = scratch / "host", scratch / "null.so", scratch / "out"
+        self.null_same, self.null_network = scratch / "same.so", scratch / "network.so"
         self.missed = False
         for output, arguments in (
             (self.host, "-pthread plugin_host.c model.c scenarios.c network.c -ldl"),
             (self.null, "-shared -fPIC null_plugin.c"),
+            # The plugin also follows Group and GroupApi, and so gets four more calls an op.
+            (self.null_same, "-shared -fPIC -DFOLLOWED=0x143 null_plugin.c"),
+            (self.null_network, "-shared -fPIC -DASKED=0x5a null_plugin.c"),
         ):
             command = [os.environ.get("CC", "cc"), "-O2", *arguments.split(), "-o", str(output)]
             subprocess.run(command, cwd=CRATE / "tests/host", check=True)
@@ -63,6 +67,7 @@ def cost(bench: Bench, rounds: int) -> None:
     and a ratio is to the null plugin in the same round."""
     cases: dict[str, tuple[Path, dict[str, object]]] = {
         "null plugin": (bench.null, {}),
+        "null, same calls": (bench.null_same, {}),
         "weight 100": (PLUGIN, {"sampling_weight": 100}),
         "weight 1": (PLUGIN, {"sampling_weight": 1}),
         "no kernel events": (PLUGIN, {"kernel_events": "false"}),
@@ -75,8 +80,8 @@ def cost(bench: Bench, rounds: int) -> None:
     def median(name: str, key: str) -> float:
         return statistics.median(float(run[key]) for run in runs[name])
 
-    def ratio(name: str, key: str) -> float:
-        pairs = zip(runs[name], runs["null plugin"], strict=True)
+    def ratio(name: str, key: str, floor: str = "null plugin") -> float:
+        pairs = zip(runs[name], runs[floor], strict=True)
         return statistics.median(float(run[key]) / float(null[key]) for run, null in pairs)
 
     for name in cases:
@@ -84,12 +89,40 @@ def cost(bench: Bench, rounds: int) -> None:
         ratios = (ratio(name, "best_lap_ns"), ratio(name, "ns_per_op"))
         figure = f"best lap {lap:.0f} ns ({ratios[0]:.2f}x), mean {mean:.0f} ns ({ratios[1]:.2f}x)"
         if name == "weight 100":
-            bench.show(f"cost per op, {name}", figure, "best lap at most 2.5x", ratios[0] <= 2.5)
+            bench.show(f"cost per op, {name}", figure, "best lap at most 2.2x", ratios[0] <= 2.2)
+            same = ratio(name, "best_lap_ns", "null, same calls")
+            bench.show("  against the null with the same calls", f"best lap {same:.2f}x")
         else:
             bench.show(f"cost per op, {name}", figure)
     for name in ("weight 100", "weight 1"):
         peak = max(int(run["peak_rss_kib"]) for run in runs[name]) / 1024
         bench.show(f"peak RSS, {name}", f"{peak:.1f} MiB", "under 16 MiB", peak < 16)
+
+
+def network(bench: Bench, rounds: int) -> None:
+    """What one more step of a transfer adds: an op has four connections, of 16 or 80 steps."""
+
+    def step_ns(plugin: Path, weight: int) -> float:
+        few, many = (
+            bench.run(f"-k 8192 -x {steps} -b 8388608", plugin, network_events=1, sampling_weight=weight)
+            for steps in (16, 80)
+        )
+        return (float(many["best_lap_ns"]) - float(few["best_lap_ns"])) / (4 * 64)
+
+    cases = [(bench.null_network, 0), (PLUGIN, 0), (PLUGIN, 1)]
+    runs = [[step_ns(*case) for case in cases] for _ in range(rounds)]
+    for index, name in enumerate(("null plugin", "not sampled", "sampled")):
+        ratio = statistics.median(run[index] / run[0] for run in runs)
+        figure = f"{statistics.median(run[index] for run in runs):.1f} ns ({ratio:.2f}x)"
+        target = "at most 1.5x" if index == 1 else ""
+        bench.show(f"cost per network step, {name}", figure, target, index != 1 or ratio <= 1.5)
+
+
+def churn(bench: Bench) -> None:
+    for mode in ("mapped", "snapshot"):
+        run = bench.run("-S reload -k 400 -x 2500", record_mode=mode)
+        peak = int(run["peak_rss_kib"]) / 1024
+        bench.show(f"400 communicators in turn, {mode}", f"{peak:.1f} MiB", "under 16 MiB", peak < 16)
 
 
 def drops(bench: Bench) -> None:
@@ -138,6 +171,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch))
         cost(bench, rounds)
+        network(bench, rounds)
+        churn(bench)
         drops(bench)
         accuracy(bench)
         finalize(bench, rounds)

@@ -124,7 +124,7 @@ unsafe extern "C" fn init<const VERSION: u8>(
         logger::attach(log);
         let session = setup::session(id)?;
         let request = Request::new(Release::of_abi(VERSION), session.profiler.config());
-        mask.set(request.mask);
+        mask.set(request.mask | second::joint_mask());
         // SAFETY: the name is null or a C string that lasts for this call.
         let name = String::from_utf8_lossy(unsafe { Text::new(name) }.bytes());
         let opened = Identity::new(id, rank, size, &name)

@@ -430,7 +430,9 @@ impl Comm {
             self.flight.give_up();
             self.recorder.set_unwatched(Unwatched::LeftAtOnce);
         }
-        let returned = self.open_call.get().filter(|call| !is_launching(call.group));
+        let has_timed_out = self.provisional.as_ref().is_some_and(Provisional::has_timed_out);
+        let returned =
+            self.open_call.get().filter(|call| !has_timed_out && !is_launching(call.group));
         if let Some(call) = returned.filter(OpenCall::is_overdue_at_next_call) {
             self.withdraw_provisional();
             self.open_call.clear();

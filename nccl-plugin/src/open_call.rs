@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use collscope_profiler::{ActiveOp, Communicator, Label, Op, OpKind};
+use collscope_profiler::{ActiveOp, Communicator, Label, Op, OpKind, WorkResult};
 
 use crate::handle::{Handle, Tag};
 use crate::names::TypeByte;
@@ -141,6 +141,10 @@ impl Provisional {
     /// another, nothing shows whether it is connecting or finished long ago.
     pub fn update(&mut self, call: &OpenCall, is_blocked: bool, recorder: &Communicator) {
         let is_old = recorder.profiler().now_ns().saturating_sub(self.since_ns) >= PATIENCE_NS;
+        // A call that timed out returns when the communicator is aborted, and is still the evidence.
+        if self.has_timed_out() && !call.arguments.captured {
+            return;
+        }
         if !is_old || self.recorded.as_ref().is_some_and(|recorded| recorded.1 == is_blocked) {
             return;
         }
@@ -155,6 +159,10 @@ impl Provisional {
             op.stop_watching();
         }
         self.recorded = Some((op, is_blocked));
+    }
+
+    pub fn has_timed_out(&self) -> bool {
+        self.recorded.as_ref().is_some_and(|(op, _)| op.result() == Some(WorkResult::Timeout))
     }
 
     pub fn withdraw(&mut self) {

@@ -226,6 +226,11 @@ pub(crate) unsafe fn open(
     Some(context)
 }
 
+/// What both plugins have asked for; 0 without a second one.
+pub(crate) fn joint_mask() -> u64 {
+    STATE.lock().joint_mask
+}
+
 fn warn_once(name: &str, why: &str) {
     static WARN: Once = Once::new();
     WARN.call_once(|| log::warn!("nccl_second_plugin {name:?} is left out: {why}"));

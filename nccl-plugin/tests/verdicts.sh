@@ -17,7 +17,7 @@ check() {
         # A rank's input stays open for longer than the timeout, counted from when all four idle.
         # shellcheck disable=SC2094 # one side waits for what the other writes
         {
-            until (($(cat "$out".said? 2>/dev/null | wc -l) >= 4)); do sleep 0.2; done
+            until (($(find "$out".said? -size +0 2>/dev/null | wc -l) >= 4)); do sleep 0.2; done
             sleep 2.5
         } | {
             RANK=$rank WORLD_SIZE=4 COLLSCOPE_DIR=$out COLLSCOPE_TIMEOUT=2s \

@@ -18,7 +18,7 @@ rm -rf "$bundle"
 mkdir -p "$bundle"
 install -s "$tests" "$bundle/gpu-tests"
 install -s "$target"/release/{collscope,examples/embed_cuda,libnccl_profiler_collscope.so} "$bundle"
-install "$here/run.sh" "$bundle"
+install "$here"/{run.sh,nccl_torch.py} "$bundle"
 tar -czf "$bundle.tar.gz" -C "$target" gpu-check
 
 bytes=$(du -sb "$bundle" | cut -f1)

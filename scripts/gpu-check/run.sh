@@ -4,7 +4,7 @@
 #     run.sh [LOG_FOLDER]
 #
 # Exits 0 if all passed and every target was met, 1 if not, and 2 if there is no usable GPU.
-# The steps' time limits add up to under 5 minutes.
+# The steps' time limits add up to under 8 minutes.
 set -uo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -96,6 +96,12 @@ if has_nccl || use_pythons_nccl; then
     step "nccl, 2 ranks, with the plugin" 25 bash -c run_under_plugin
 else
     note "nccl backend and plugin" "skipped: no NCCL"
+fi
+
+if python3 -c 'import torch.distributed as d; assert d.is_nccl_available()' 2>/dev/null; then
+    step "PyTorch with the plugin" 150 python3 "$here/nccl_torch.py" "$here" "$scratch/torch"
+else
+    note "PyTorch with the plugin" "skipped: no PyTorch with NCCL"
 fi
 
 if sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then

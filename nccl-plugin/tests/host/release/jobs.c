@@ -167,6 +167,15 @@ static void connect_group(void) {
   launch(&p), return_from(&p), execute(&p, 0, 0), plain();
 }
 
+/* The framework gives up on a receive that is still connecting, which makes the call return. */
+static void connect_aborted(void) {
+  repeat(STEPS, all_reduce(SMALL));
+  Plan p = rank == 1 ? one(RECV, LARGE, ABSENT) : all_reduce(SMALL);
+  if (rank != 1) run(p, last_op());
+  enter(&p), idle(), return_from(&p);
+  pause_for(200 * MS);
+}
+
 static void broadcast_two_roots(void) { run(with(one(BROADCAST, SMALL, 0), BROADCAST, SMALL, 1), 0), plain(); }
 static void symmetric_between(void) { run(all_reduce(LARGE), 0), repeat(3, symmetric(all_reduce(SMALL))), plain(); }
 static void exchange_first(void) { run(all_to_all(HUGE), last_op()); }
@@ -260,6 +269,7 @@ static const struct { const char *name; int release; void (*play)(void); Ending 
     {"connect_receive_missing", 30, connect_receive, RANK_2},
     {"connect_nonblocking_healthy", 30, connect_nonblocking, HEALTHY},
     {"connect_nonblocking_missing", 31, connect_nonblocking, RANK_2},
+    {"connect_aborted_missing", 30, connect_aborted, RANK_2},
     {"connect_group_healthy", 30, connect_group, HEALTHY},
 
     {"broadcast_two_roots_healthy", 30, broadcast_two_roots, HEALTHY},
