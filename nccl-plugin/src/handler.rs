@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use collscope_profiler::OpKind;
+use collscope_profiler::{OpKind, SpinLock};
 use collscope_record::layout::LinkKey;
 
 use crate::abi::guarded;
@@ -15,7 +15,6 @@ use crate::draft::{Draft, End};
 use crate::flight::Flight;
 use crate::handle::{CELLS, Call, Handle, Tag};
 use crate::kernel::Channels;
-use crate::lock::Lock;
 use crate::names::TypeByte;
 use crate::open_call::{CallSlot, OpenCall};
 use crate::release::{Mask, Request};
@@ -30,7 +29,7 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(100);
 /// The place of one communicator. It is never freed, so any handle may look into it.
 #[repr(align(64))]
 struct Cell {
-    tenant: Lock<Tenant>,
+    tenant: SpinLock<Tenant>,
     /// The tenant's context, for an event that takes no lock.
     context: AtomicU64,
     launches: AtomicU64,
@@ -60,7 +59,7 @@ struct Tenant {
 
 static TABLE: [Cell; CELLS] = [const {
     Cell {
-        tenant: Lock::new(Tenant {
+        tenant: SpinLock::new(Tenant {
             context: Handle::NULL,
             generation: 0,
             next_serial: 0,

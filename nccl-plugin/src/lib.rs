@@ -31,8 +31,6 @@ mod handler;
 mod kernel;
 mod links;
 #[allow(unsafe_code)]
-mod lock;
-#[allow(unsafe_code)]
 mod logger;
 mod names;
 mod open_call;
