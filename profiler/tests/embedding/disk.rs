@@ -99,7 +99,20 @@ fn a_really_full_disk_kills_nothing() {
         .arg(disk.0.path())
         .status();
     assert!(mount.unwrap().success());
+    let fill = || std::fs::write(disk.0.path().join("filler"), vec![1; 3 << 20]).unwrap_err();
+
+    // The disk fills up while most of the record is still a hole.
+    let dir = disk.0.path().join("working");
+    let child = Child::start("working", &dir, &[("PAUSE_US", "2000")]);
+    fill();
+    let issued = || load(&dir).ranks()[0].members[0].progress.enqueued;
+    wait_until("the samples have gone round", || issued() > Some(10_000));
+    let (status, log) = child.finish();
+    assert!(status.success() && log.lines().count() == 1 && log.contains("No space left"), "{log}");
+    std::fs::remove_dir_all(dir).and(std::fs::remove_file(disk.0.path().join("filler"))).unwrap();
+
     assert_call_log_stops(disk.0.path(), &[]);
+    fill();
     let (status, log) = Child::start("idle", disk.0.path(), &[]).finish();
     assert!(status.success() && log.lines().count() == 1 && log.contains("No space left"), "{log}");
     assert_eq!(load(disk.0.path()).ranks()[0].members[0].progress.enqueued, Some(100_000));
