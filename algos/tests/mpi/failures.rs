@@ -71,7 +71,7 @@ fn the_watchdog_reports_a_blocking_call_that_cannot_return() {
         }
         comm.barrier().unwrap();
         if comm.rank() == 0 {
-            assert_eq!(comm.recorder().failure().unwrap().result, WorkResult::Timeout);
+            assert_eq!(comm.recorder().failure().unwrap().result(), WorkResult::Timeout);
         }
         end_together(&control);
     });
