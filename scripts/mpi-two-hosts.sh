@@ -3,41 +3,19 @@
 # TCP as MPI's only transport. .ci/steps/mpi.sh starts it in fresh namespaces.
 set -euo pipefail
 
-[[ $$ == 1 && -z $(ip -o addr) ]] || { echo "run this under unshare, as .ci/steps/mpi.sh does" >&2 && exit 2; }
 collscope=$(realpath "$1")
 dumps=$(realpath "$(dirname "$0")/../testdata/torch-2.16-gloo")
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
-export TMPDIR=$work
-
-unshare --net --uts sleep infinity &
-other=$!
-while [[ $(readlink /proc/$other/ns/net) == "$(readlink /proc/self/ns/net)" ]]; do sleep 0.05; done
-ip link add wire type veth peer name wire netns $other
-set_up() { echo "hostname node$1; ip link set lo up; ip addr add 10.77.0.$1/24 dev wire; ip link set wire up"; }
-sh -ec "$(set_up 1)"
-nsenter -t $other --net --uts sh -ec "$(set_up 2)"
-
-# Stands in for ssh.
-printf '#!/bin/sh\nshift\nexec nsenter -t %d --net --uts sh -c "$*"\n' $other >enter
-chmod +x enter
+# shellcheck source=scripts/two-hosts.sh
+source "$(dirname "$0")/two-hosts.sh"
 
 # Usage: launch EXPECTED_EXIT COMMAND...
 launch() {
     local expected=$1 status=0
     shift
     echo "across two hosts: $*" >&2
-    timeout 120 mpirun.openmpi --allow-run-as-root -np 4 -H 10.77.0.1:2,10.77.0.2:2 --bind-to none \
-        --mca plm_rsh_agent "$work/enter" --mca pml ob1 --mca btl self,tcp --mca mpi_yield_when_idle 1 \
-        --mca btl_tcp_if_include wire --mca oob_tcp_if_include wire -x COLLSCOPE_CALL_LOG=true \
+    timeout 120 "${mpirun[@]}" -x COLLSCOPE_CALL_LOG=true \
         "$collscope" "$@" --backend mpi >out 2>err </dev/null || status=$?
     ((status == expected)) || { cat out err && echo "exit $status, not $expected" && exit 1; }
-}
-
-# Usage: expect JQ_CONDITION, about the file `out`.
-expect() {
-    jq -e "$1" out >/dev/null || { cat out && echo "not true: $1" && exit 1; }
 }
 
 analyze() {

@@ -48,6 +48,12 @@ pub struct Config {
     pub snapshot_interval: Duration,
     /// The most bytes that a process's record takes, in memory and in its file.
     pub max_record_size: u64,
+    /// At its start, a job removes the runs in `dir` that ended longer ago than this.
+    pub max_run_age: Option<Duration>,
+    /// At its start, a job removes old runs until those in `dir` take at most this many bytes.
+    pub max_dir_size: Option<u64>,
+    /// On trouble, a rank whose folder lacks some of its peers prints its position.
+    pub position_lines: bool,
     /// Tells one run's files from another's. By default, the launcher's job, step and restart.
     pub run_id: Option<String>,
     /// Keep every call, for replay. The log grows with the job.
@@ -110,6 +116,9 @@ impl Default for Config {
             record_mode: RecordMode::default(),
             snapshot_interval: Duration::from_secs(10),
             max_record_size: 256 << 20,
+            max_run_age: None,
+            max_dir_size: None,
+            position_lines: true,
             run_id: None,
             call_log: false,
             connect_timeout: Duration::from_secs(60),

@@ -67,6 +67,9 @@ pub(crate) const SETTINGS: &[Setting<Config>] = settings! {
     record_mode: choice::record_mode => text,
     snapshot_interval: parse::positive_duration => duration,
     max_record_size: record_size => size,
+    max_run_age: parse::positive_duration => optional_duration,
+    max_dir_size: parse::parse_size => optional_size,
+    position_lines: parse::boolean => flag,
     run_id: any_text => optional,
     call_log: parse::boolean => flag,
     connect_timeout: parse::positive_duration => duration,
@@ -161,6 +164,14 @@ fn duration(value: &std::time::Duration) -> Value {
 
 fn size(value: &u64) -> Value {
     Value::Text(parse::show_size(*value))
+}
+
+fn optional_duration(value: &Option<std::time::Duration>) -> Value {
+    value.as_ref().map_or(Value::Unset, duration)
+}
+
+fn optional_size(value: &Option<u64>) -> Value {
+    value.as_ref().map_or(Value::Unset, size)
 }
 
 fn algo(value: &Option<String>) -> Value {

@@ -92,6 +92,7 @@ impl Shared {
         crate::process::close_at_exit(&shared);
         let own = shared.clone();
         shared.recorder.watchdog.spawn("watch", move || watchdog::run(&own));
+        files::old_runs::remove_in_background(&shared);
         if shared.files.need_tending() {
             let own = shared.clone();
             shared.keeper.spawn("files", move || files::tend(&own));

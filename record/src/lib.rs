@@ -4,4 +4,5 @@
 
 pub mod control;
 pub mod layout;
+pub mod position;
 pub mod reader;

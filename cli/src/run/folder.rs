@@ -10,13 +10,12 @@ use anyhow::{Context, Result};
 use collscope_config::{Config, Launcher};
 use collscope_model::Job;
 use collscope_profiler::resident::{folder_name, job_id};
-use collscope_record::reader::{self, Process};
+use collscope_record::reader::{self, Process, Retention};
+use collscope_report::words;
 
 use crate::input::{self, Options};
 
 const NUMBERED: &str = "collscope-run-";
-/// In a job of more processes, only the latest ops are read. `analyze` reads all.
-const FEW_PROCESSES: usize = 256;
 /// How far a file server's clock may be behind this host's.
 const CLOCK_SKEW: Duration = Duration::from_secs(2);
 
@@ -32,6 +31,7 @@ pub struct Folder {
     run_id: Option<String>,
     started: SystemTime,
     is_new: bool,
+    is_numbered: bool,
 }
 
 impl Folder {
@@ -43,6 +43,7 @@ impl Folder {
         };
         let given = out.map(Path::to_owned).or_else(|| config.dir.clone()).or_else(shared_by_ranks);
         let is_new = given.as_ref().is_none_or(|given| !given.exists());
+        let is_numbered = given.is_none();
         let name = match given {
             Some(name) => fs::create_dir_all(&name)
                 .with_context(|| format!("cannot create the folder {}", name.display()))
@@ -58,6 +59,7 @@ impl Folder {
             run_id: config.run_id.clone(),
             started,
             is_new,
+            is_numbered,
         })
     }
 
@@ -67,6 +69,35 @@ impl Folder {
         if self.is_new && self.launcher.is_none() {
             let _ = fs::remove_dir(&self.path);
         }
+    }
+
+    /// Applies `max_run_age` and `max_dir_size`: to a numbered folder, together with its siblings.
+    pub fn remove_old_runs(&self, config: &Config) {
+        let retention = Retention { max_age: config.max_run_age, max_bytes: config.max_dir_size };
+        let is_local =
+            || fs::File::open(&self.path).is_ok_and(|dir| !reader::is_unsafe_to_map(&dir));
+        let is_first_on_host = self.launcher.as_ref().is_some_and(|l| l.local_rank == Some(0));
+        if !retention.is_set() || !(self.is_first() || (is_first_on_host && is_local())) {
+            return;
+        }
+        let siblings = || numbered().map(|(_, dir)| dir).filter(|dir| *dir != self.name).collect();
+        let dirs = if self.is_numbered { siblings() } else { vec![self.path.clone()] };
+        let in_use: Vec<&PathBuf> = dirs.iter().filter(|dir| leftovers(dir).is_none()).collect();
+        if let runs @ 1.. = reader::remove_old_runs(&dirs, retention) {
+            super::say(&format!("removed {}", words::counted(runs, "old run")));
+        }
+        // A folder that was empty before may be that of a job which is just starting.
+        for dir in in_use.into_iter().filter(|_| self.is_numbered) {
+            leftovers(dir).into_iter().flatten().for_each(|file| drop(fs::remove_file(file)));
+            let _ = fs::remove_dir(dir);
+        }
+    }
+
+    /// Whether a file was written since this `run` began.
+    pub fn is_recent(&self, file: &Path) -> bool {
+        let written = fs::metadata(file).ok().filter(fs::Metadata::is_file);
+        let written = written.and_then(|file| file.modified().ok());
+        written.is_some_and(|written| written + CLOCK_SKEW >= self.started)
     }
 
     /// Its name as an argument for a shell.
@@ -104,31 +135,25 @@ impl Folder {
     }
 
     /// Reads the job that `own` are part of, or with none of those, the saved console alone.
-    pub fn load(&self, own: &[Process]) -> Option<Job> {
+    pub fn load(&self, own: &[Process], with_console: bool) -> Option<Job> {
         let mut files = Vec::new();
-        let mut records = 0;
         for entry in self.path.read_dir().ok()?.flatten() {
             let path = entry.path();
             let is_record = path.extension().is_some_and(|end| end == "record");
             let is_console = entry.file_name().to_string_lossy().starts_with("console");
-            let is_recent = || {
-                let written = entry.metadata().ok().filter(fs::Metadata::is_file);
-                let written = written.and_then(|file| file.modified().ok());
-                written.is_some_and(|written| written + CLOCK_SKEW >= self.started)
-            };
+            let is_recent = || self.is_recent(&path);
             let is_wanted = match (self.is_own(&path), own.is_empty()) {
+                _ if is_console && !with_console => false,
                 (true, _) => true,
                 (false, true) => false,
                 (false, false) if is_console => self.launcher.is_some() && is_recent(),
                 // The reader tells the runs of records apart.
                 (false, false) => is_record || is_recent(),
             };
-            records += usize::from(is_record && is_wanted);
             files.extend(is_wanted.then_some(path));
         }
-        let mut options = Options::default();
+        let mut options = Options::for_summary();
         options.records.run_of = own.last().map(|process| process.nonce);
-        options.records.last_ops = (records > FEW_PROCESSES).then_some(64);
         // A live job replaces and removes files.
         (0..3).find_map(|_| {
             files.retain(|file| file.exists());
@@ -137,12 +162,28 @@ impl Folder {
     }
 }
 
+/// The folders `collscope-run-N` in the working folder.
+fn numbered() -> impl Iterator<Item = (u32, PathBuf)> {
+    let entries = fs::read_dir(".").into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).filter_map(|entry| {
+        let number = entry.file_name().to_str()?.strip_prefix(NUMBERED)?.parse().ok()?;
+        Some((number, entry.file_name().into()))
+    })
+}
+
+/// A folder's files, if they are only the control file and locks.
+fn leftovers(dir: &Path) -> Option<Vec<PathBuf>> {
+    let leftover = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let is_lock = name.starts_with("verdict-") && name.ends_with(".lock");
+        (is_lock || ["control", "control.lock"].contains(&&*name)).then(|| entry.path())
+    };
+    dir.read_dir().ok()?.map(|entry| leftover(entry.ok()?)).collect()
+}
+
 /// Creates `collscope-run-N` in the working folder, with a number above all that are there.
 fn create_numbered() -> Result<PathBuf> {
-    let number = |entry: fs::DirEntry| -> Option<u32> {
-        entry.file_name().to_str()?.strip_prefix(NUMBERED)?.parse().ok()
-    };
-    let taken = fs::read_dir(".").into_iter().flatten().flatten().filter_map(number).max();
+    let taken = numbered().map(|(number, _)| number).max();
     let mut number = u64::from(taken.unwrap_or(0));
     loop {
         number += 1;

@@ -15,11 +15,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
-use collscope_model::job::{Liveness, OpState};
+use collscope_model::job::{Liveness, OpState, Source};
 use collscope_model::{Job, WorkResult};
 use collscope_record::control::Control;
 use collscope_record::layout::FileKind;
-use collscope_record::reader::Process;
+use collscope_record::reader::{self, Process};
 
 use super::folder::Folder;
 use super::{say, summary};
@@ -94,26 +94,36 @@ impl Hangs {
             |time| (running.recv_timeout(time) == Err(RecvTimeoutError::Timeout)).then_some(());
         loop {
             pause(period)?;
-            let request = Control::read(&self.folder.path).unwrap_or_default().dump;
+            let Control { dump: request, dump_for_trouble, .. } = self.requests();
             if request == self.known_request {
                 continue;
             }
-            // An operator's request may have taken the place of a rank's, so each is looked into.
             self.known_request = request;
             let start = Instant::now();
             while !self.have_dumped(request) && start.elapsed() < DUMP_PATIENCE {
                 pause(period)?;
             }
+            // An operator's request may have taken the place of a rank's, so it gets one look.
             let mut lock = None;
-            while !self.look(request, &mut lock) && start.elapsed() < SAME_TROUBLE {
+            while !self.look(request, &mut lock)
+                && dump_for_trouble
+                && start.elapsed() < SAME_TROUBLE
+            {
                 pause(period.max(start.elapsed() / 4))?;
+                if self.requests().dump != request {
+                    break;
+                }
             }
         }
     }
 
+    fn requests(&self) -> Control {
+        Control::read(&self.folder.path).unwrap_or_default()
+    }
+
     fn have_dumped(&self, request: u64) -> bool {
         let mut own = self.folder.own_processes();
-        collscope_record::reader::judge_liveness(&mut own);
+        reader::judge_liveness(&mut own);
         own.iter()
             .all(|process| process.dump_done >= request || process.liveness != Liveness::Alive)
     }
@@ -123,9 +133,13 @@ impl Hangs {
         let own = self.folder.own_processes();
         let Some(key) = self.folder.job_key(&own) else { return false };
         let lock = self.folder.path.join(format!("verdict-{key}-{request}.lock"));
+        // The requests are numbered anew once someone has removed the control file.
+        if !self.folder.is_recent(&lock) && lock.exists() {
+            let _ = fs::remove_file(&lock);
+        }
         if held.is_none() && !own.is_empty() && File::create_new(&lock).is_ok() {
             *held = Some(lock.clone());
-            wait_for_other_hosts(&own);
+            wait_for_other_hosts(&self.folder, &own[0]);
         }
         let is_hung = match held {
             Some(lock) => self.diagnose(&own, lock),
@@ -136,7 +150,7 @@ impl Hangs {
     }
 
     fn diagnose(&self, own: &[Process], lock: &Path) -> bool {
-        let Some(job) = self.folder.load(own).filter(has_timed_out) else { return false };
+        let Some(job) = self.folder.load(own, true).filter(has_timed_out) else { return false };
         let diagnosis = diagnose(&job);
         if matches!(diagnosis.verdict, Verdict::Healthy | Verdict::Running | Verdict::Straggler) {
             return false;
@@ -157,14 +171,18 @@ impl Hangs {
     }
 }
 
-/// Ranks on a network file system read the control file only once a second.
-fn wait_for_other_hosts(own: &[Process]) {
-    if own.iter().any(|process| process.kind == FileKind::Snapshot) {
-        thread::sleep(Duration::from_millis(2300));
+/// Ranks on a network file system read the control file once a second, or less often in a large job.
+/// Those that do not share the folder print their positions when their own time is up.
+fn wait_for_other_hosts(folder: &Folder, own: &Process) {
+    if own.kind == FileKind::Snapshot || !reader::holds_every_rank(&folder.path, own) {
+        let ranks = own.comms.iter().map(|comm| comm.size).max().unwrap_or(1);
+        thread::sleep(Duration::from_millis(2300) * ranks.div_ceil(2048).min(8));
     }
 }
 
 fn has_timed_out(job: &Job) -> bool {
-    let mut ops = job.ranks().iter().flat_map(|rank| &rank.ops);
+    // A line from another host may be out of date.
+    let ranks = job.ranks().iter().filter(|rank| rank.source != Source::PositionLine);
+    let mut ops = ranks.flat_map(|rank| &rank.ops);
     ops.any(|op| op.state == OpState::Ended(WorkResult::Timeout))
 }

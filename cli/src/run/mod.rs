@@ -7,6 +7,7 @@
 //! | `console` | Passes the job's output on, and saves it |
 //! | `signals`, `processes` | Pass signals on, and end a hung job |
 //! | `hangs` | Prints the verdict when an op times out |
+//! | `silent_ranks` | Prints the position of a killed rank, where hosts share no folder |
 //! | `summary` | What is printed at the end |
 
 mod console;
@@ -15,6 +16,7 @@ mod folder;
 mod hangs;
 mod processes;
 mod signals;
+mod silent_ranks;
 mod summary;
 
 use std::ffi::OsString;
@@ -39,6 +41,7 @@ use folder::Folder;
 use hangs::Hangs;
 use processes::Processes;
 use signals::Signals;
+use silent_ranks::SilentRanks;
 
 /// How soon a request to end a hung job is noticed. Signals and exits are noticed at once.
 const TICK: Duration = Duration::from_millis(200);
@@ -109,6 +112,7 @@ pub fn run(args: Args) -> Result<Exit> {
     let launcher = Launcher::detect();
     let rank = launcher.as_ref().map(|found| found.rank).filter(|_| !starts_ranks(&args.command));
     let folder = Arc::new(Folder::create(args.out.as_deref(), &config, launcher)?);
+    folder.remove_old_runs(&config);
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
@@ -128,6 +132,8 @@ pub fn run(args: Args) -> Result<Exit> {
     };
     signals.witness(&mut job);
     let hangs = hangs.watch().context("cannot start a thread")?;
+    let silent = config.position_lines.then(|| SilentRanks::watch(folder.clone(), console.saver()));
+    let silent = silent.transpose().context("cannot start a thread")?;
 
     let ending = supervise(&mut job, &mut signals, &console, &hangs);
     let told = hangs.stop();
@@ -135,7 +141,11 @@ pub fn run(args: Args) -> Result<Exit> {
     // Whatever is slow here, such as a reader of the output, a signal must still end the process.
     let (finishing, finished) = mpsc::channel::<()>();
     thread::spawn(move || {
-        console.finish(&ending);
+        console.finish(&ending, || {
+            // Ranks that hung have given their own positions.
+            let silent = silent.filter(|_| !ending.aborted);
+            silent.into_iter().for_each(|silent| silent.finish(!ending.status.success()));
+        });
         summary::print(&folder, &ending, rank, told, &outlived);
         drop(finishing);
     });

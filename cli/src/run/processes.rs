@@ -78,7 +78,9 @@ impl Processes {
     pub fn end_all(&mut self) -> ExitStatus {
         for pid in self.descendants() {
             kill(pid, libc::SIGTERM);
-            kill(pid, libc::SIGCONT);
+            if state_and_parent(pid).is_some_and(|(state, _)| state == 'T') {
+                kill(pid, libc::SIGCONT);
+            }
         }
         // A process that is stuck in a driver survives even SIGKILL.
         let start = Instant::now();
@@ -110,7 +112,9 @@ impl Processes {
         let mut children = FxHashMap::<u32, Vec<u32>>::default();
         let all = fs::read_dir("/proc").into_iter().flatten().flatten();
         for pid in all.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-            if let Some(parent) = parent_of_live(pid).filter(|_| !self.excluded.contains(&pid)) {
+            let is_wanted =
+                |&(state, _): &(char, u32)| state != 'Z' && !self.excluded.contains(&pid);
+            if let Some((_, parent)) = state_and_parent(pid).filter(is_wanted) {
                 children.entry(parent).or_default().push(pid);
             }
         }
@@ -124,12 +128,11 @@ impl Processes {
     }
 }
 
-fn parent_of_live(pid: u32) -> Option<u32> {
+fn state_and_parent(pid: u32) -> Option<(char, u32)> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    fields.next().filter(|&state| state != "Z")?;
-    fields.next()?.parse().ok()
+    Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?))
 }
 
 fn kill(pid: u32, signal: i32) {

@@ -10,12 +10,13 @@ use collscope_model::Job;
 use collscope_model::job::Liveness;
 use collscope_record::reader::Process;
 use collscope_report::table::{self, Column};
-use collscope_report::{View, summary, words};
+use collscope_report::{View, sites, summary, words};
 
 use super::folder::Folder;
 use super::{Ending, console, say};
 
 const ROWS: usize = 5;
+const WIDTH: usize = 98;
 /// How long the first rank's `run` waits for the other ranks to end.
 const PEERS: Duration = Duration::from_secs(3);
 /// An interrupted job counts as hung if a rank had waited this long. Ranks that were busy die in
@@ -52,8 +53,8 @@ pub fn print(
     }
 
     let own = folder.own_processes();
-    let job = load_when_ended(folder, &own);
-    let fault = job.as_ref().and_then(|job| fault(job, ending).map(|fault| (job, fault)));
+    let job = load_when_ended(folder, &own, !ending.status.success());
+    let fault = job.as_ref().and_then(|job| fault(folder, job, ending).map(|fault| (job, fault)));
     match (fault, job.as_ref().filter(|job| job.records() > 0)) {
         (Some((job, diagnosis)), _) if diagnosis.verdict != Verdict::Straggler => {
             let verdict = verdict(folder, job, &diagnosis);
@@ -73,10 +74,10 @@ pub fn print(
     }
 }
 
-fn load_when_ended(folder: &Folder, own: &[Process]) -> Option<Job> {
+fn load_when_ended(folder: &Folder, own: &[Process], with_console: bool) -> Option<Job> {
     let start = Instant::now();
     loop {
-        let job = folder.load(own)?;
+        let job = folder.load(own, with_console)?;
         let is_running = job.ranks().iter().any(|rank| rank.liveness == Liveness::Alive);
         if !is_running || folder.launcher.is_none() || start.elapsed() > PEERS {
             return Some(job);
@@ -86,7 +87,7 @@ fn load_when_ended(folder: &Folder, own: &[Process]) -> Option<Job> {
 }
 
 /// The diagnosis, if it finds a fault that the signal which stopped the job did not cause.
-fn fault(job: &Job, ending: &Ending) -> Option<Diagnosis> {
+fn fault(folder: &Folder, job: &Job, ending: &Ending) -> Option<Diagnosis> {
     let diagnosis = diagnose(job);
     let had_waited = ending.interrupted.is_none_or(|signalled| {
         let op = |rank, op: usize| job.rank(rank)?.ops.get(op);
@@ -94,29 +95,43 @@ fn fault(job: &Job, ending: &Ending) -> Option<Diagnosis> {
         let mut waits = ops.filter_map(|op| op.started.or(op.begin));
         waits.any(|since| Duration::from_nanos(signalled.since(since)) >= LONG_WAIT)
     });
-    (diagnosis.verdict.is_fault() && had_waited).then_some(diagnosis)
+    // A launcher stops the other ranks when one has failed.
+    let failed_first = diagnosis.cause.is_some() && !diagnosis.culprits.is_empty();
+    let counts = had_waited || (failed_first && folder.launcher.is_some());
+    (diagnosis.verdict.is_fault() && counts).then_some(diagnosis)
 }
 
-/// The verdict as `analyze` gives it, with a warning if this folder has only some ranks' records.
+/// The verdict as `analyze` gives it, unless it rests on records that may only be on other hosts.
 pub fn verdict(folder: &Folder, job: &Job, diagnosis: &Diagnosis) -> String {
-    let size = job.world_size().max(job.comms().iter().filter_map(|comm| comm.size).max());
-    let found = job.ranks().len();
     let stacks = collscope_analysis::stacks::group(job, &diagnosis.culprits);
-    match size.filter(|&size| size as usize > found && found > 0) {
-        Some(size) => format!(
-            "{diagnosis}{stacks}note: only {found} of {size} ranks have a record in {}. If the hosts do not \
-             share that folder, run `collscope analyze` on the whole job's output instead.\n",
-            folder.argument()
-        ),
-        None => format!("{diagnosis}{stacks}"),
+    let size = job.world_size().max(job.comms().iter().filter_map(|comm| comm.size).max());
+    let absent = Vec::from_iter((0..size.unwrap_or(0)).filter(|&rank| job.rank(rank).is_none()));
+    let has_observed_cause = job
+        .observations()
+        .iter()
+        .any(|seen| seen.rank.is_some_and(|rank| diagnosis.culprits.contains(&rank)));
+    if absent.is_empty() || job.ranks().is_empty() || has_observed_cause {
+        return format!("{diagnosis}{stacks}");
     }
+    let blames_only_known = diagnosis.culprits.iter().all(|&rank| job.rank(rank).is_some());
+    let known = match !diagnosis.culprits.is_empty() && blames_only_known {
+        true => format!("{diagnosis}{stacks}note: "),
+        false => String::new(),
+    };
+    format!(
+        "{known}{} has no record of rank{} {}, which died early or ran on a host that does not share \
+         it.\n  For the whole job's verdict, give `collscope analyze` the output of all hosts.\n",
+        folder.argument(),
+        if absent.len() == 1 { "" } else { "s" },
+        collscope_model::text::rank_ranges(&absent, 8),
+    )
 }
 
 pub fn save_verdict(folder: &Folder, verdict: &str) {
     let _ = fs::write(folder.path.join(format!("verdict-{}.txt", folder.supervisor)), verdict);
 }
 
-/// A line of totals, the step time and what slows it, and the ops that took the most time.
+/// A line of totals, the step time and what slows it, and the costliest call sites, or else ops.
 fn profile(job: &Job) -> String {
     let view = View::new(job);
     let mut text = format!("{}, {}", view.ranks(), words::counted(view.profile.totals.ops, "op"));
@@ -126,13 +141,22 @@ fn profile(job: &Job) -> String {
     for line in summary::lines(&view) {
         text += &format!("\n  {}", table::wrap(&line, 96).replace('\n', "\n  "));
     }
+    let sites = sites::rows(&view, ROWS);
+    let lines = match sites.is_empty() {
+        true => costliest_rows(&view),
+        false => table::lines(&sites::COLUMNS, &sites, WIDTH),
+    };
+    lines.iter().fold(text + "\n", |text, line| format!("{text}  {line}\n"))
+}
+
+fn costliest_rows(view: &View<'_>) -> Vec<String> {
     let titles = ["size", "ops", "p50", "p99", "time"].map(Column::Figure);
     let columns = [&[Column::Words("op"), Column::Text("on")], &titles[..]].concat();
     let rows = view.by_cost().into_iter().take(ROWS).map(|(group, row)| {
         let times = collscope_analysis::stats::quantiles_ns(&row.totals.latency, [0.5, 0.99]);
         vec![
             row.kind.op.to_string(),
-            words::group_label(job, &view.groups[group]),
+            words::group_label(view.job, &view.groups[group]),
             words::size(&row.kind),
             words::count(row.totals.ops),
             words::duration(times.map(|times| times[0])),
@@ -140,6 +164,5 @@ fn profile(job: &Job) -> String {
             words::percent(view.profile.share(row)),
         ]
     });
-    let lines = table::lines(&columns, &rows.collect::<Vec<_>>(), 96);
-    lines.iter().fold(text + "\n", |text, line| format!("{text}  {line}\n"))
+    table::lines(&columns, &rows.collect::<Vec<_>>(), WIDTH)
 }

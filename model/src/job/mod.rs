@@ -195,6 +195,19 @@ impl JobBuilder {
         &self.job.comms
     }
 
+    /// As [`comm`](Self::comm), and adds what another job's record of it knows.
+    pub fn join_comm(&mut self, other: &Comm) -> CommId {
+        let id = self.comm(&other.library, &other.id);
+        let comm = self.comm_mut(id);
+        comm.name = comm.name.take().or_else(|| other.name.clone());
+        comm.size = comm.size.or(other.size);
+        comm.mpi_rules |= other.mpi_rules;
+        if comm.ranks.is_empty() && comm.size == other.size {
+            comm.ranks.clone_from(&other.ranks);
+        }
+        id
+    }
+
     /// A communicator, to fill in what is known of it.
     pub fn comm_mut(&mut self, id: CommId) -> &mut Comm {
         &mut self.job.comms[id.0 as usize]

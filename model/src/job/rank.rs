@@ -14,6 +14,8 @@ pub enum Source {
     Collscope,
     /// A collscope call log, with the record file beside it if there is one.
     CallLog,
+    /// The line in which a rank of collscope's gave its position, in a job log.
+    PositionLine,
     /// A PyTorch Flight Recorder dump.
     TorchDump,
     /// PyTorch's watchdog lines in a job log.

@@ -166,7 +166,7 @@ impl CommState {
     }
 
     /// Its only failures were timeouts, and all those ops have finished since.
-    fn has_recovered(&self) -> bool {
+    pub fn has_recovered(&self) -> bool {
         let is_overdue =
             |op: &OpCopy| op.state.is_held() && op.state.result() == Some(WorkResult::Timeout);
         !self.trouble.op_has_failed.load(Relaxed)

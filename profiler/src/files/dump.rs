@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use collscope_record::layout::{FileKind, Wire};
+use collscope_record::position::Occasion;
 use collscope_record::reader::{unix_now_ns, write_copy};
 
 use super::Files;
@@ -87,6 +88,9 @@ impl Files {
 
     pub(super) fn try_dump(&self, rank: Option<u32>, reason: Reason) -> bool {
         self.had_trouble.fetch_or(matches!(reason, Reason::Trouble), Relaxed);
+        if matches!(reason, Reason::Trouble) {
+            self.print_position(Occasion::Trouble);
+        }
         self.stacks.take(reason);
         self.dump(rank).map_err(|error| self.warn_once.warn(format_args!("{error}"))).is_ok()
     }

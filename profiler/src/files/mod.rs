@@ -1,7 +1,9 @@
 //! The profiler's files other than the mapped record, and the thread that tends them.
 
 mod dump;
+pub(crate) mod old_runs;
 mod pipe;
+mod position;
 mod requests;
 mod snapshots;
 
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 use collscope_record::control::NetworkPace;
 use parking_lot::Mutex;
 
+pub(crate) use position::Idleness;
 pub(crate) use snapshots::beat;
 
 use crate::Config;
@@ -35,6 +38,7 @@ pub(crate) struct Files {
     requests: Mutex<requests::Requests>,
     snapshots: snapshots::Snapshots,
     stacks: StackTaker,
+    positions: position::Positions,
     pub crash: Crash,
     /// An op has failed or is overdue, here or on another rank.
     pub had_trouble: AtomicBool,
@@ -58,6 +62,7 @@ impl Files {
             requests: Mutex::new(requests::Requests::new(dir.as_deref(), &recorder)),
             snapshots: snapshots::Snapshots::new(config),
             stacks: StackTaker::new(recorder.clone(), config.stacks),
+            positions: position::Positions::new(config.position_lines),
             crash: Crash::default(),
             had_trouble: AtomicBool::new(false),
             rank: Mutex::default(),

@@ -22,6 +22,7 @@ use crate::threads::catch;
 
 pub(crate) fn run(shared: &Arc<Shared>) {
     let mut anchored = Instant::now();
+    let mut idleness = crate::files::Idleness::new();
     let mut panicked: Option<Instant> = None;
     while !shared.is_closing() {
         std::thread::park_timeout(HEARTBEAT_PERIOD);
@@ -32,6 +33,7 @@ pub(crate) fn run(shared: &Arc<Shared>) {
         {
             incident::dump_after_panic(shared, panic);
         }
+        idleness.look(shared);
         if anchored.elapsed() > ANCHOR_PERIOD {
             anchored = Instant::now();
             shared.recorder.anchor();

@@ -87,7 +87,7 @@ pub fn find_runs(
     runs
 }
 
-fn clues(process: &Process) -> Clues<'static> {
+pub(super) fn clues(process: &Process) -> Clues<'static> {
     let (identity, profiler) = (Key::of(process.identity()), Key::of(process.nonce));
     let comms = || process.comms.iter();
     let in_comms = comms().map(|comm| (Key::of((&comm.library, comm.id, comm.rank)), profiler));

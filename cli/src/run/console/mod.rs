@@ -89,13 +89,20 @@ impl Console {
     /// Adds what became of the command to the saved copy, in the words that `analyze` reads.
     pub fn note(&self, pid: u32, what: &str) {
         let line = format!("collscope: {} (host {}, pid {pid}) {what}\n", self.speaker, self.host);
-        self.saved.lock().expect("no writer panics").add(line.as_bytes());
+        self.saver()(&line);
     }
 
-    /// Passes on what is left, and notes how the command ended.
-    pub fn finish(mut self, ending: &Ending) {
+    /// What adds a line to the saved copy, from any thread.
+    pub fn saver(&self) -> impl Fn(&str) + Send + 'static {
+        let saved = self.saved.clone();
+        move |line| saved.lock().expect("no writer panics").add(line.as_bytes())
+    }
+
+    /// Passes on what is left, calls `last_words`, and notes how the command ended.
+    pub fn finish(mut self, ending: &Ending, last_words: impl FnOnce()) {
         self.running = None;
         self.copiers.drain(..).for_each(|copier| drop(copier.join()));
+        last_words();
         self.note(ending.pid, &describe(ending));
     }
 

@@ -55,3 +55,22 @@ impl Saved {
         let _ = fs::remove_file(self.path(1));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_a_long_console_the_start_and_the_end_are_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut saved = Saved::create(folder.path().join("console-a.b")).unwrap();
+        for part in b'1'..=b'6' {
+            saved.add(&[part]);
+            saved.part_bytes = PART_BYTES;
+        }
+        let mut files =
+            Vec::from_iter(folder.path().read_dir().unwrap().map(|f| f.unwrap().path()));
+        files.sort();
+        assert_eq!(String::from_iter(files.iter().map(|f| fs::read_to_string(f).unwrap())), "156");
+    }
+}

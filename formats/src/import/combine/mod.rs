@@ -15,7 +15,9 @@ pub use timeouts::contradict;
 
 /// The kind of file that a job was read from. A call log counts as a record.
 pub fn source(job: &Job) -> Option<Source> {
-    job.ranks().first().map(|rank| match rank.source {
+    // Position lines may fill the gaps among records.
+    let first = job.ranks().iter().find(|rank| rank.source != Source::PositionLine);
+    first.or(job.ranks().first()).map(|rank| match rank.source {
         Source::CallLog => Source::Collscope,
         source => source,
     })
@@ -33,6 +35,7 @@ pub fn paths(job: &Job) -> Vec<&Path> {
 /// A job's kind of file, and some of the files.
 pub fn describe(job: &Job) -> String {
     let kind = match source(job) {
+        Some(Source::PositionLine) => "the position lines",
         Some(Source::TorchDump) => "PyTorch's dumps",
         Some(Source::TorchWatchdog) => "the watchdog lines",
         Some(Source::NcclLog) => "NCCL's lines",
@@ -52,8 +55,11 @@ pub fn merge(mut parts: Vec<Job>) -> Job {
     let first = parts.next().unwrap_or_default();
     parts.fold(first, |main, other| {
         let kind = source(&main);
-        let merges =
-            source(&other) == Some(Source::TorchWatchdog) && kind != Some(Source::Collscope);
+        if (kind, source(&other)) == (Some(Source::Collscope), Some(Source::PositionLine)) {
+            return add_missing_ranks(main, &other);
+        }
+        let is_ours = matches!(kind, Some(Source::Collscope | Source::PositionLine));
+        let merges = source(&other) == Some(Source::TorchWatchdog) && !is_ours;
         let unused = (other.records() > 0 && !merges).then(|| {
             format!("the ops are from {}, not from {}", describe(&main), describe(&other))
         });
@@ -70,6 +76,20 @@ pub fn merge(mut parts: Vec<Job>) -> Job {
         add_places(&mut job, &other);
         job.finish()
     })
+}
+
+/// Adds the ranks that only `other` has. The two must call their communicators alike.
+fn add_missing_ranks(main: Job, other: &Job) -> Job {
+    let missing = other.ranks().iter().filter(|rank| main.rank(rank.rank).is_none());
+    let missing: Vec<Rank> = missing.cloned().collect();
+    let mut job = main.into_builder();
+    for mut rank in missing {
+        rank.members
+            .iter_mut()
+            .for_each(|member| member.comm = job.join_comm(other.comm(member.comm)));
+        job.add_rank(rank);
+    }
+    job.finish()
 }
 
 /// Fills in where each rank ran.

@@ -3,6 +3,7 @@
 mod nccl;
 mod nccl_body;
 mod order;
+mod position;
 mod scan;
 mod tail;
 mod watchdog;
@@ -12,6 +13,7 @@ use std::sync::LazyLock;
 
 use collscope_model::Job;
 use collscope_model::job::Source;
+use collscope_record::position::{MARKER as POSITION, Position};
 use memchr::memmem;
 
 use super::calls::{self, Process};
@@ -28,13 +30,15 @@ use tail::Tail;
 const MOST_PIECES: usize = 8;
 /// A line is taken to be wrapped only if it is this long or shorter.
 const WIDEST_WRAP: usize = 1024;
+/// The most position lines that are read from one log: a few for each rank of the largest jobs.
+const MAX_POSITIONS: usize = 1 << 19;
 
 /// What every line of NCCL's or of PyTorch's watchdog holds.
 const MARKERS: [&str; 2] = ["NCCL", "opCount"];
 
-/// The markers, then the phrases of the lines that tell of failures.
+/// The markers, that of a position line, and then the phrases of the lines that tell of failures.
 static NEEDLES: LazyLock<Needles> =
-    LazyLock::new(|| Needles::new(MARKERS.into_iter().chain(console::phrases())));
+    LazyLock::new(|| Needles::new(MARKERS.into_iter().chain([POSITION]).chain(console::phrases())));
 
 pub struct Logs<'a> {
     /// Where the lines that tell of failures go. They join the job once its ranks are known.
@@ -46,6 +50,7 @@ impl Importer for Logs<'_> {
 
     const LOOKS_FOR: &'static [&'static str] = &[
         "a job's console output, with its standard error (or run it under `collscope run`)",
+        "logs with the `collscope-position` lines of ranks that share no folder",
         "logs with PyTorch's \"Watchdog caught collective operation timeout\" lines",
         "logs with NCCL's calls (set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL)",
     ];
@@ -60,17 +65,19 @@ impl Importer for Logs<'_> {
         let has_mentions = self.consoles.add(input.file, std::mem::take(&mut log.mentions));
         let unrelated = log.processes.is_empty() && log.reports.is_empty() && faults.is_empty();
         let unrelated = unrelated && !has_mentions;
+        let unrelated = unrelated && log.positions.is_empty();
         if unrelated { Reading::unrelated() } else { Reading::of(log, faults) }
     }
 
     fn assemble(&self, files: Vec<(File, Log)>) -> Vec<Job> {
-        let (mut processes, mut reports) = (Vec::new(), Vec::new());
+        let (mut processes, mut reports, mut positions) = (Vec::new(), Vec::new(), Vec::new());
         for (file, log) in files {
             processes.extend(log.processes);
+            positions.extend(log.positions);
             reports.extend((!log.reports.is_empty()).then_some((file, log.reports)));
         }
         let calls = calls::jobs(processes, Source::NcclLog);
-        calls.into_iter().chain(watchdog::jobs(reports)).collect()
+        position::jobs(positions).into_iter().chain(calls).chain(watchdog::jobs(reports)).collect()
     }
 }
 
@@ -78,6 +85,7 @@ impl Importer for Logs<'_> {
 pub struct Log {
     processes: Vec<Process>,
     reports: Vec<watchdog::Report>,
+    positions: Vec<Position>,
     mentions: Vec<console::Mention>,
 }
 
@@ -127,9 +135,13 @@ fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
         deduplicated: false,
         tail: Tail::default(),
     };
-    let mut full = false;
+    let (mut full, mut positions) = (false, Vec::new());
     let mut console = console::is_console(file).then(console::Reader::default);
     let end = lines::scan(text, &NEEDLES, |number, line, needles| {
+        if needles.iter().any(|found| found.1 == MARKERS.len()) && positions.len() < MAX_POSITIONS {
+            positions.extend(Position::parse(&lines::plain(line)));
+            return Next::Needle;
+        }
         reader.line(number, line, needles.iter().any(|found| found.1 < MARKERS.len()));
         if let Some(console) = &mut console
             && (console.wants(number) || needles.iter().any(|found| found.1 >= MARKERS.len()))
@@ -187,7 +199,7 @@ fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
     {
         faults.clear();
     }
-    (Log { processes, reports, mentions }, faults)
+    (Log { positions, processes, reports, mentions }, faults)
 }
 
 impl Reader<'_> {
