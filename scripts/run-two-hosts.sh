@@ -58,7 +58,8 @@ for case in skip:missing_rank freeze:dead_rank mismatch:mismatch; do
     mkdir "gathered-$fault"
     cp "own/$fault"/*.record "gathered-$fault"
     "${second_host[@]}" sh -c "cp '$work/own/$fault'/*.record '$work/gathered-$fault'"
-    kill $! && wait $! || true
+    kill $!
+    wait $! || true
     analyze lines
     expect ".verdict == \"${case#*:}\" and .culprits == [3] and .culprit_hosts == [\"node2\"]"
     analyze "gathered-$fault"

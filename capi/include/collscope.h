@@ -35,18 +35,15 @@
 // Flags of `collscope_op_args`. Its `op_count` is set.
 #define COLLSCOPE_OP_HAS_OP_COUNT 1
 
-// Its `sample_count` is set.
-#define COLLSCOPE_OP_HAS_SAMPLE_COUNT 2
-
 // Its `stream` is set.
-#define COLLSCOPE_OP_HAS_STREAM 4
+#define COLLSCOPE_OP_HAS_STREAM 2
 
 // The op is traced whatever the sampling rule says.
-#define COLLSCOPE_OP_FORCE_TRACE 8
+#define COLLSCOPE_OP_FORCE_TRACE 4
 
 // The op is local to this rank, or stands for a batch of transfers. It takes no place among the
 // communicator's collectives, and is compared with no other rank's op.
-#define COLLSCOPE_OP_UNMATCHED 16
+#define COLLSCOPE_OP_UNMATCHED 8
 
 // One rank's part in a communicator. Any thread may use it.
 typedef struct collscope_comm collscope_comm;
@@ -116,10 +113,10 @@ typedef struct collscope_comm_args {
 } collscope_comm_args;
 
 // The name of an algorithm, or a tag. 0 is none.
-typedef uint32_t collscope_label;
+typedef uint16_t collscope_label;
 
 // A place in the source. 0 is none.
-typedef uint32_t collscope_call_site;
+typedef uint16_t collscope_call_site;
 
 // An op in flight. It may be copied and passed to another thread, but only one thread at a time
 // may use it. 0, or an op that has ended, makes every call do nothing.
@@ -139,29 +136,27 @@ typedef struct collscope_op_args {
   // `sizeof(collscope_op_args)`.
   uint32_t struct_size;
   // Any of the `COLLSCOPE_OP_` flags.
-  uint32_t flags;
+  uint16_t flags;
   collscope_kind kind;
   collscope_dtype dtype;
-  // Read only for the kinds that reduce.
-  collscope_reduction reduction;
-  // The root or the peer, as a rank of the communicator. Read only for the kinds that have one.
-  uint32_t peer;
   // Elements, not bytes.
   uint64_t count;
+  // The root or the peer, as a rank of the communicator. Read only for the kinds that have one.
+  uint32_t peer;
+  // How long it may take, in place of the communicator's timeout.
+  uint32_t timeout_ms;
   // Each algorithm has statistics of its own.
   collscope_label algo;
   // What the op is for, such as "gradients".
   collscope_label tag;
   collscope_call_site call_site;
+  // Read only for the kinds that reduce.
+  collscope_reduction reduction;
   // The library's own count, so that records match its logs. Sampling uses it too, unless the
   // communicator has a counter.
   uint64_t op_count;
-  // The count to sample on, in place of any other.
-  uint64_t sample_count;
   // The handle of the stream that it runs on.
   uint64_t stream;
-  // How long it may take, in place of the communicator's timeout.
-  uint64_t timeout_ms;
   // When it was issued, by `collscope_now_ns`, for an op that is reported after the fact.
   uint64_t issued_at_ns;
   // For `COLLSCOPE_ALLTOALLV`: the elements sent to each rank of the communicator.

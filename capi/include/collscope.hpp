@@ -7,6 +7,7 @@
 #ifndef COLLSCOPE_HPP
 #define COLLSCOPE_HPP
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -92,16 +93,13 @@ struct OpArgs {
   OpArgs& in(const Group& group) noexcept { return set(c.group, group.get()); }
   OpArgs& issued_at(uint64_t ns) noexcept { return set(c.issued_at_ns, ns); }
   OpArgs& timeout(std::chrono::milliseconds time) noexcept {
-    return set(c.timeout_ms, static_cast<uint64_t>(time.count()));
+    return set(c.timeout_ms, static_cast<uint32_t>(std::min<int64_t>(time.count(), UINT32_MAX)));
   }
   OpArgs& peer_counts(const size_t* send, const size_t* recv) noexcept {
     return set(c.send_counts, send).set(c.recv_counts, recv);
   }
   OpArgs& op_count(uint64_t count) noexcept {
     return set(c.op_count, count).flag(COLLSCOPE_OP_HAS_OP_COUNT);
-  }
-  OpArgs& sample_count(uint64_t count) noexcept {
-    return set(c.sample_count, count).flag(COLLSCOPE_OP_HAS_SAMPLE_COUNT);
   }
   OpArgs& stream(const void* stream) noexcept {
     return set(c.stream, uint64_t{reinterpret_cast<uintptr_t>(stream)}).flag(COLLSCOPE_OP_HAS_STREAM);
@@ -117,7 +115,7 @@ struct OpArgs {
     field = value;
     return *this;
   }
-  OpArgs& flag(uint32_t bit) noexcept { return set(c.flags, c.flags | bit); }
+  OpArgs& flag(uint16_t bit) noexcept { return set(c.flags, static_cast<uint16_t>(c.flags | bit)); }
 };
 
 // Ends a phase when it goes out of scope.

@@ -183,7 +183,8 @@ void a_supplied_counter_and_a_group_decide_what_is_traced() {
   }
   Group group;
   for (uint32_t peer = 1; peer < 4; peer++) {
-    Op op = comm.begin(OpArgs(COLLSCOPE_SEND, 1, COLLSCOPE_U8).peer(peer).sample_count(19 + peer).in(group));
+    counter = 19 + peer;
+    Op op = comm.begin(OpArgs(COLLSCOPE_SEND, 1, COLLSCOPE_U8).peer(peer).in(group));
     CHECK(op.is_traced());
     op.finish();
   }

@@ -55,8 +55,28 @@ pub unsafe extern "C" fn collscope_op_begin(
         if ffi::stated_size(args) < size_of::<collscope_op_args>() || !(*args).is_common() {
             return begin_any(comm, args);
         }
-        guarded(|| comm.handles.insert(comm.inner.begin((*args).common_op(comm)))).unwrap_or(0)
+        let begin = match (*args).kind {
+            COLLSCOPE_ALLREDUCE => begin_common::<COLLSCOPE_ALLREDUCE>,
+            COLLSCOPE_ALLGATHER => begin_common::<COLLSCOPE_ALLGATHER>,
+            COLLSCOPE_REDUCE_SCATTER => begin_common::<COLLSCOPE_REDUCE_SCATTER>,
+            COLLSCOPE_BROADCAST => begin_common::<COLLSCOPE_BROADCAST>,
+            COLLSCOPE_REDUCE => begin_common::<COLLSCOPE_REDUCE>,
+            COLLSCOPE_GATHER => begin_common::<COLLSCOPE_GATHER>,
+            COLLSCOPE_SCATTER => begin_common::<COLLSCOPE_SCATTER>,
+            COLLSCOPE_ALLTOALL => begin_common::<COLLSCOPE_ALLTOALL>,
+            COLLSCOPE_BARRIER => begin_common::<COLLSCOPE_BARRIER>,
+            COLLSCOPE_SEND => begin_common::<COLLSCOPE_SEND>,
+            COLLSCOPE_RECV => begin_common::<COLLSCOPE_RECV>,
+            _ => return begin_any(comm, args),
+        };
+        begin(comm, &*args)
     }
+}
+
+/// One copy for each kind, so that what the kind decides costs nothing, as at a call site in Rust.
+#[inline(never)]
+extern "C" fn begin_common<const KIND: u8>(comm: &collscope_comm, args: &collscope_op_args) -> u64 {
+    guarded(|| comm.handles.insert(comm.inner.begin(args.common_op(KIND, comm)))).unwrap_or(0)
 }
 
 #[inline(never)]
@@ -109,7 +129,7 @@ pub extern "C" fn collscope_op_not_waiting(op: collscope_op) {
 /// statistics are split only by the algorithm that the begin gave.
 #[unsafe(no_mangle)]
 pub extern "C" fn collscope_op_set_algo(op: collscope_op, algo: collscope_label) {
-    update(op, |op| op.set_algo(Label::from_number(algo as u16)));
+    update(op, |op| op.set_algo(Label::from_number(algo)));
 }
 
 /// The op's times cannot be measured, so its sample counts as dropped.

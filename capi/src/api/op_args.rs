@@ -11,21 +11,19 @@ use super::comm::collscope_comm;
 use super::ffi;
 
 /// The name of an algorithm, or a tag. 0 is none.
-pub type collscope_label = u32;
+pub type collscope_label = u16;
 /// A place in the source. 0 is none.
-pub type collscope_call_site = u32;
+pub type collscope_call_site = u16;
 
 /// Flags of `collscope_op_args`. Its `op_count` is set.
-pub const COLLSCOPE_OP_HAS_OP_COUNT: u32 = 1;
-/// Its `sample_count` is set.
-pub const COLLSCOPE_OP_HAS_SAMPLE_COUNT: u32 = 2;
+pub const COLLSCOPE_OP_HAS_OP_COUNT: u16 = 1;
 /// Its `stream` is set.
-pub const COLLSCOPE_OP_HAS_STREAM: u32 = 4;
+pub const COLLSCOPE_OP_HAS_STREAM: u16 = 2;
 /// The op is traced whatever the sampling rule says.
-pub const COLLSCOPE_OP_FORCE_TRACE: u32 = 8;
+pub const COLLSCOPE_OP_FORCE_TRACE: u16 = 4;
 /// The op is local to this rank, or stands for a batch of transfers. It takes no place among the
 /// communicator's collectives, and is compared with no other rank's op.
-pub const COLLSCOPE_OP_UNMATCHED: u32 = 16;
+pub const COLLSCOPE_OP_UNMATCHED: u16 = 8;
 
 /// Ops that are issued as one batch, as between `ncclGroupStart` and `ncclGroupEnd`.
 pub struct collscope_group(Group);
@@ -36,29 +34,27 @@ pub struct collscope_op_args {
     /// `sizeof(collscope_op_args)`.
     pub struct_size: u32,
     /// Any of the `COLLSCOPE_OP_` flags.
-    pub flags: u32,
+    pub flags: u16,
     pub kind: collscope_kind,
     pub dtype: collscope_dtype,
-    /// Read only for the kinds that reduce.
-    pub reduction: collscope_reduction,
-    /// The root or the peer, as a rank of the communicator. Read only for the kinds that have one.
-    pub peer: u32,
     /// Elements, not bytes.
     pub count: u64,
+    /// The root or the peer, as a rank of the communicator. Read only for the kinds that have one.
+    pub peer: u32,
+    /// How long it may take, in place of the communicator's timeout.
+    pub timeout_ms: u32,
     /// Each algorithm has statistics of its own.
     pub algo: collscope_label,
     /// What the op is for, such as "gradients".
     pub tag: collscope_label,
     pub call_site: collscope_call_site,
+    /// Read only for the kinds that reduce.
+    pub reduction: collscope_reduction,
     /// The library's own count, so that records match its logs. Sampling uses it too, unless the
     /// communicator has a counter.
     pub op_count: u64,
-    /// The count to sample on, in place of any other.
-    pub sample_count: u64,
     /// The handle of the stream that it runs on.
     pub stream: u64,
-    /// How long it may take, in place of the communicator's timeout.
-    pub timeout_ms: u64,
     /// When it was issued, by `collscope_now_ns`, for an op that is reported after the fact.
     pub issued_at_ns: u64,
     /// For `COLLSCOPE_ALLTOALLV`: the elements sent to each rank of the communicator.
@@ -69,18 +65,21 @@ pub struct collscope_op_args {
     pub group: *const collscope_group,
 }
 
+// GCC zeroes a larger struct with `rep stos`, which takes half as long as the whole op.
+const _: () = assert!(size_of::<collscope_op_args>() <= 80);
+
 impl collscope_op_args {
     /// Whether [`common_op`](Self::common_op) covers it.
     #[inline(always)]
     pub fn is_common(&self) -> bool {
         let pointers = self.send_counts.addr() | self.group.addr();
         let flags = self.flags & !COLLSCOPE_OP_HAS_OP_COUNT;
-        u64::from(flags) | self.timeout_ms | self.issued_at_ns | pointers as u64 == 0
+        u64::from(flags) | u64::from(self.timeout_ms) | self.issued_at_ns | pointers as u64 == 0
     }
 
     #[inline(always)]
-    pub fn common_op(&self, comm: &collscope_comm) -> Op<'static> {
-        let kind = OpKind::from_code(self.kind).unwrap_or(OpKind::Other);
+    pub fn common_op(&self, kind: u8, comm: &collscope_comm) -> Op<'static> {
+        let kind = OpKind::from_code(kind).unwrap_or(OpKind::Other);
         self.with_common(Op::new(kind, self.count as usize, self.dtype()), kind, comm)
     }
 
@@ -92,9 +91,9 @@ impl collscope_op_args {
     #[inline(always)]
     fn with_common<'a>(&self, op: Op<'a>, kind: OpKind, comm: &collscope_comm) -> Op<'a> {
         let mut op = op
-            .algo(Label::from_number(self.algo as u16))
-            .tag(Label::from_number(self.tag as u16))
-            .call_site(CallSite::from_number(self.call_site as u16));
+            .algo(Label::from_number(self.algo))
+            .tag(Label::from_number(self.tag))
+            .call_site(CallSite::from_number(self.call_site));
         if let Some(reduction) = ReduceOp::from_code(self.reduction).filter(|_| kind.reduces()) {
             op = op.reduction(reduction);
         }
@@ -123,12 +122,9 @@ impl collscope_op_args {
                 OpKind::AllToAllV,
                 comm,
             ),
-            false => self.common_op(comm),
+            false => self.common_op(self.kind, comm),
         };
-        let has = |flag: u32| self.flags & flag != 0;
-        if has(COLLSCOPE_OP_HAS_SAMPLE_COUNT) {
-            op = op.sample_count(self.sample_count);
-        }
+        let has = |flag: u16| self.flags & flag != 0;
         if has(COLLSCOPE_OP_HAS_STREAM) {
             op = op.stream(self.stream);
         }
@@ -139,7 +135,7 @@ impl collscope_op_args {
             op = op.unmatched();
         }
         if self.timeout_ms != 0 {
-            op = op.timeout(Duration::from_millis(self.timeout_ms));
+            op = op.timeout(Duration::from_millis(self.timeout_ms.into()));
         }
         if self.issued_at_ns != 0 {
             op = op.issued_at(self.issued_at_ns);
@@ -157,7 +153,7 @@ pub unsafe extern "C" fn collscope_label_new(
 ) -> collscope_label {
     // SAFETY: the header's rules.
     let bytes = unsafe { ffi::items(text.cast::<u8>(), length) };
-    guarded(|| Label::new(&String::from_utf8_lossy(bytes)).number().into()).unwrap_or(0)
+    guarded(|| Label::new(&String::from_utf8_lossy(bytes)).number()).unwrap_or(0)
 }
 
 /// Interns a place in the source. `function` may be null. Make each once.
@@ -173,7 +169,7 @@ pub unsafe extern "C" fn collscope_call_site_new(
         Some(function) => CallSite::with_function(file, line, function),
         None => CallSite::new(file, line),
     };
-    file.and_then(|file| guarded(|| site(&file).number().into())).unwrap_or(0)
+    file.and_then(|file| guarded(|| site(&file).number())).unwrap_or(0)
 }
 
 /// Starts a batch. Its sends and receives share one sampling decision, and a diagnosis knows that

@@ -82,7 +82,12 @@ fn forward_through_open_mpi(command: &mut Command) {
     });
     let names = Vec::from_iter(ours.chain(settings).collect::<BTreeSet<_>>());
 
-    // mpirun refuses this list beside -x, and beside the internal list that a --tune file fills.
+    // Open MPI 5 takes the variables that match this list, which replaces a default.
+    const PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
+    let patterns = [value_of(PATTERNS).unwrap_or_else(|| "OMPI_*,OPAL_*".into())];
+    command.env(PATTERNS, [&patterns, &names[..]].concat().join(OsStr::new(",")));
+
+    // Open MPI 4 refuses this list beside -x, and beside the internal list that a --tune file fills.
     // That one goes with -x, so it is used unless the user has either.
     let has_a_list = command.get_args().any(|argument| {
         let argument = argument.to_string_lossy();
