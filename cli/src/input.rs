@@ -54,6 +54,15 @@ pub fn load_with_runs(paths: &[PathBuf], options: &Options) -> Result<(Job, Vec<
     Ok(result?)
 }
 
+/// Fails for a job of which there is only console output.
+pub fn require_records(job: &Job) -> Result<()> {
+    anyhow::ensure!(
+        !job.ranks().is_empty(),
+        "no usable records: the log shows no collectives; `collscope analyze` says how the job ended"
+    );
+    Ok(())
+}
+
 /// Reads a job and prints nothing, for a view that is drawn again and again.
 pub fn load_quietly(paths: &[PathBuf], options: &Options) -> Result<Job> {
     Ok(import::load(paths, options, &|_, _| {})?)

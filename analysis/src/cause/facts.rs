@@ -8,7 +8,7 @@ use collscope_model::job::{Observation, ObservationKind, OpState, Outcome, Sourc
 use collscope_model::{Job, WorkResult};
 use rustc_hash::FxHashMap;
 
-use ObservationKind::{Cancelled, Scheduler, Timeout};
+use ObservationKind::{Cancelled, Died, Scheduler, Stopped, Timeout};
 
 use crate::sorted;
 
@@ -92,10 +92,11 @@ impl<'a> Facts<'a> {
             if let Some(process) = fact.process() {
                 by_process.entry(process).or_default().push(*fact);
             }
-            if matches!(fact.kind, Timeout | Scheduler | Cancelled)
-                && fact.outcome != Outcome::Survived
-            {
-                landmarks.entry((fact.seen.file.as_deref(), fact.kind)).or_insert(*fact);
+            let kind = if fact.kind.is_ending() && fact.rank.is_some() { Died } else { fact.kind };
+            let is_landmark = matches!(kind, Timeout | Scheduler | Cancelled | Stopped)
+                || kind == Died && fact.rank.is_some();
+            if is_landmark && fact.outcome != Outcome::Survived {
+                landmarks.entry((fact.seen.file.as_deref(), kind)).or_insert(*fact);
             }
         }
         let recorded = job.ranks().iter().filter(|rank| rank.identified).map(|rank| rank.rank);
@@ -122,7 +123,8 @@ impl<'a> Facts<'a> {
         fact.process().map_or(&[], |process| &self.by_process[&process])
     }
 
-    /// Whether the first fact of this kind in its file came before it.
+    /// Whether the first fact of this kind in its file came before it. `Died` stands for any bad
+    /// end of a rank.
     pub fn follows(&self, fact: &Fact<'a>, kind: ObservationKind) -> bool {
         self.landmarks
             .get(&(fact.seen.file.as_deref(), kind))

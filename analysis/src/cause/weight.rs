@@ -36,12 +36,15 @@ pub fn is_crash(kind: ObservationKind) -> bool {
 /// The ends of processes that said nothing of any trouble, and that no launcher brought about.
 pub fn unexplained_endings<'a>(facts: &Facts<'a>) -> Vec<Fact<'a>> {
     let was_descheduled = facts.of_kind(Scheduler).next().is_some();
+    // A record's signal has no place among a log's lines.
+    let was_cancelled = facts.of_kind(Cancelled).next().is_some();
     let mut endings = Vec::new();
     let mut consider = |own: &[Fact<'a>], is_told: bool| {
         for ending in own.iter().filter(|fact| fact.kind.is_ending()) {
             // A process that is told to stop may crash, but more likely it was crashing already.
             let is_explained = match is_crash(ending.kind) {
                 true => facts.follows(ending, Scheduler),
+                false if ending.line.is_none() && was_cancelled => true,
                 false => is_told || was_descheduled || facts.follows(ending, Cancelled),
             };
             endings.extend((!is_explained).then_some(*ending));
@@ -109,8 +112,14 @@ fn is_consequence<'a>(facts: &Facts<'a>, error: &Fact<'a>, has_silent_rank: bool
         && error.rank.and_then(|rank| facts.recorded_failure(rank)) == Some(Timeout);
     // An aborted collective leaves garbage in its buffers, which may then be taken for a size.
     let may_be_garbage = matches!(error.kind, GpuOutOfMemory | HostOutOfMemory) && has_silent_rank;
+    // Launchers and helper threads raise errors of their own as a job is torn down.
+    let is_teardown = error.kind == Exception
+        && !is_fatal
+        && error.rank.is_none()
+        && (facts.follows(error, Died) || facts.follows(error, Stopped));
     waits.any(|wait| wait.precedes(error) || went_on_to(wait))
         || is_timeout
+        || is_teardown
         || facts.follows(error, Timeout) && (error.process().is_none() || may_be_garbage)
         || facts.follows(error, Scheduler)
         || facts.follows(error, Cancelled) && !(is_fatal && error.rank.is_some())

@@ -59,7 +59,12 @@ pub fn join(job: &Job, causes: &mut Vec<Finding>, notes: &mut Vec<Finding>) -> O
         return None;
     };
     let (own_verdict, outranking) = row(&found);
-    if outranking.contains(&verdict) && is_credible(job, &causes[0], &found) {
+    // A rank that was killed is dead, however its absence looks to the ops.
+    let is_why_missing = verdict == MissingRank
+        && found.evidence[0].kind == ObservationKind::Signal(9)
+        && !found.culprits.is_empty()
+        && found.culprits == causes[0].culprits;
+    if outranking.contains(&verdict) && !is_why_missing && is_credible(job, &causes[0], &found) {
         return Some(support(&found, verdict, &mut causes[0]));
     }
 

@@ -18,7 +18,8 @@ const EXAMPLES: &str = "\
 Examples:
   collscope analyze records/                  collscope's own records, of a live or an ended job
   collscope analyze ~/.cache/torch/           PyTorch Flight Recorder dumps
-  collscope analyze slurm-4121.out.gz         a job log with NCCL or PyTorch watchdog lines
+  collscope analyze slurm-4121.out.gz         a job's console log: why it failed
+  kubectl logs job | collscope analyze -      the same, from standard input
   collscope analyze records/ --run 2          an earlier run, as --list-runs numbers them
   collscope analyze dumps/ --json | jq -r '.culprit_hosts[]'
 
@@ -33,11 +34,11 @@ Verdicts:
   straggler            the same ranks keep the others waiting
   inconclusive         the input cannot tell (exit 3)";
 
-/// Name the rank that hung or slowed a job.
+/// Name the rank that crashed, hung or slowed a job, and say why.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Records, dumps or logs: files, or folders to search. Formats are told by content
+    /// Records, dumps or logs: files, folders, archives, or - for standard input. Formats are told by content
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     #[command(flatten)]

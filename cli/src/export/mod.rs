@@ -85,6 +85,7 @@ pub fn run(args: Args) -> Result<Exit> {
         return refresh(&args, &options);
     }
     let (job, runs) = input::load_with_runs(&args.paths, &options)?;
+    input::require_records(&job)?;
     let has_all_calls = write(&args, job, runs.iter().find_map(|run| run.large.as_ref()))?;
     if args.format == Format::Jsonl && !has_all_calls {
         log::warn!(

@@ -40,6 +40,7 @@ pub fn prepare(args: &Args, launcher: Option<&Launcher>) -> Result<Prepared> {
     let mut options = args.run.pick(Options::default());
     options.records.call_log = true;
     let mut job = input::load(&args.paths, &options)?;
+    input::require_records(&job)?;
     let warnings = job.warnings().to_vec();
     if let Some(wanted) = &args.comm {
         job = select::only(job, wanted)?;

@@ -52,6 +52,9 @@ pub fn run(args: Args) -> Result<Exit> {
     let page_on_stdout = args.html.as_deref().is_some_and(output_file::is_stdout);
     ensure!(!(page_on_stdout && args.json), "--json needs standard output: give --html a file");
     let job = input::load(&args.paths, &args.run.pick(Options::for_summary()))?;
+    if args.html.is_none() {
+        input::require_records(&job)?;
+    }
     let view = View::new(&job);
     if let Some(path) = &args.html {
         output_file::spare_inputs(path, &args.paths, &job)?;

@@ -58,3 +58,19 @@ fn a_log_can_come_through_a_pipe() {
     assert_eq!((code, stderr.as_str()), (Some(1), ""));
     assert!(stdout.starts_with("mismatch: rank 2 "), "{stdout}");
 }
+
+#[test]
+fn a_dash_is_standard_input() {
+    let log = fs::read(data("dialects/exception.log.xz")).unwrap();
+    let (code, stdout, stderr) = analyze(Path::new("-"), &log);
+    assert_eq!((code, stderr.as_str()), (Some(1), ""));
+    assert!(stdout.contains("\n  stdin:17: IndexError"), "{stdout}");
+}
+
+#[test]
+fn a_log_without_ops_has_no_profile() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_collscope"));
+    let output = command.arg("report").arg(data("causes-run/exception/job.log")).output().unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("collscope analyze"));
+}

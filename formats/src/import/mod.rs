@@ -147,9 +147,12 @@ pub fn load_with_runs(
             warnings,
         });
     }
-    let (job, runs) = choose(runs::group(jobs, &files), &records, options)?;
+    let (job, mut runs) = choose(runs::group(jobs, &files), &records, options)?;
     let mut job = consoles.add_to(job.finish(), runs[0].chosen);
     unpacker.finish(&mut job, &files);
+    let log =
+        job.observations_mut().first().and_then(|seen| seen.file.as_deref().map(Path::to_owned));
+    runs[0].path = runs[0].path.take().or(log);
     warnings.into_iter().for_each(|warning| job.warn(warning));
     symbols::resolve(&mut job);
     progress(total, total);

@@ -58,7 +58,7 @@ fn told(job: &Job) -> String {
 }
 
 fn tell(log: impl AsRef<[u8]>) -> String {
-    told(&load_one(log))
+    told(&Folder::new().file("job.log", log).load())
 }
 
 fn cases() -> Vec<(Vec<PathBuf>, Value)> {
@@ -139,6 +139,11 @@ fn the_text_leads_with_the_rank_and_its_own_words() {
 next: fix this error; the other ranks' errors will go with it
 "
     );
+}
+
+#[test]
+fn a_hole_in_a_log_does_not_hide_it() {
+    assert_eq!(tell("\0\0\0\n".to_owned() + &raises(1, OOM)), "out_of_memory [1]");
 }
 
 #[test]
@@ -311,6 +316,11 @@ fn a_log_and_dumps_give_one_verdict() {
         (verdict(&folder.load()), told(&folder.load())),
         ("dead_rank [1]".into(), "out_of_memory [1]".into())
     );
+    folder.file("job.log", torchrun("n1", 0, 1, -9));
+    assert_eq!(
+        (verdict(&folder.load()), told(&folder.load())),
+        ("dead_rank [1]".into(), "signal [1]".into())
+    );
     // The dumps name the rank that the log cannot.
     folder.file("job.log", traceback("", OOM) + &all_raise([0, 2], TIMED_OUT));
     assert_eq!(told(&folder.load()), "out_of_memory [1]");
@@ -346,4 +356,31 @@ fn ranks_whose_lines_ray_hid_are_not_taken_for_silent_or_sound() {
 fn a_warning_of_a_lost_store_is_a_failure_only_if_it_goes_on() {
     let line = "[rank1]:[W612 10:00:00.1 ProcessGroupNCCL.cpp:1] Failed to check the \"should dump\" flag on TCPStore\n";
     assert_eq!([tell(line), tell(line.repeat(30))], ["none []", "unknown [] or [0]"]);
+}
+
+#[test]
+fn a_traceback_in_a_box_is_read_and_its_source_is_not() {
+    let log = "2: ╭──── Traceback (most recent call last) ────╮\n2: │ /srv/train.py:8 in main   │\n\
+        2: │ ❱ 8 │ if 'CUDA out of memory' in str(e): │\n2: ╰────╯\n2: BadBatch: 7\n";
+    assert_eq!(tell(log), "exception [2]");
+}
+
+#[test]
+fn a_program_that_logs_the_jobs_output_hides_no_error() {
+    assert_eq!(tell(traceback("INFO:runner:[rank1]: ", OOM)), "out_of_memory [1]");
+}
+
+#[test]
+fn a_traceback_is_harmless_once_the_program_has_printed_much_more() {
+    let caught = traceback("", "ImportError: no fused kernels");
+    assert_eq!(
+        [tell(&caught), tell(caught + &"[7/90] 2.31\n".repeat(30))],
+        ["exception []", "none []"]
+    );
+}
+
+#[test]
+fn a_launchers_own_error_is_no_cause() {
+    let log = torchrun("n1", 0, 1, 3) + &traceback("", "RuntimeError: the job failed");
+    assert_eq!(tell(log), "unknown [1]");
 }

@@ -48,9 +48,17 @@ impl Directory {
     }
 }
 
+fn is_address(host: &str) -> bool {
+    host.parse::<std::net::IpAddr>().is_ok()
+}
+
 fn without_domain(host: &str) -> &str {
-    let is_address = host.parse::<std::net::IpAddr>().is_ok();
-    host.split('.').next().filter(|_| !is_address).unwrap_or(host)
+    host.split('.').next().filter(|_| !is_address(host)).unwrap_or(host)
+}
+
+/// An address that no line ties to a name may be any host's.
+fn may_be_one(host: &str, other: &str) -> bool {
+    host == other || is_address(host) != is_address(other)
 }
 
 fn all(logs: &[Log]) -> impl Iterator<Item = &Mention> + Clone {
@@ -154,9 +162,6 @@ fn by_pid(logs: &mut [Log], recorded: &[Who], directory: &Directory) {
             holders.entry(pid).or_default().insert((file, host(who), who.task, rank));
         }
     }
-    // An address that no line ties to a name may be any host's.
-    let is_address = |host: &str| host.parse::<std::net::IpAddr>().is_ok();
-    let agree = |a: &Arc<str>, b: &Arc<str>| a == b || is_address(a) != is_address(b);
     for (file, log) in logs.iter_mut().enumerate() {
         let mut known: FxHashMap<Who, Option<u32>> = FxHashMap::default();
         for Mention { who, .. } in
@@ -167,7 +172,10 @@ fn by_pid(logs: &mut [Log], recorded: &[Who], directory: &Directory) {
             let only = |same_file: bool| {
                 let fitting = holders.iter().filter(|(other_file, host, task, _)| {
                     (!same_file || *other_file == Some(file))
-                        && host.as_ref().zip(own_host.as_ref()).is_none_or(|(a, b)| agree(a, b))
+                        && host
+                            .as_ref()
+                            .zip(own_host.as_ref())
+                            .is_none_or(|(a, b)| may_be_one(a, b))
                         && task.zip(who.task).is_none_or(|(a, b)| a == b)
                 });
                 let mut ranks = fitting.map(|holder| holder.3);
@@ -186,7 +194,8 @@ fn by_task(logs: &mut [Log], directory: &Directory) {
     let hosts: FxHashMap<u32, Arc<str>> =
         all(logs).filter_map(|m| m.who.rank.zip(host(&m.who))).collect();
     let are_ranks = all(logs).all(|Mention { who, meaning, .. }| {
-        let is_elsewhere = |task| hosts.get(&task).zip(host(who)).is_some_and(|(a, b)| *a != b);
+        let is_elsewhere =
+            |task| hosts.get(&task).zip(host(who)).is_some_and(|(a, b)| !may_be_one(a, &b));
         let starts_ranks = *meaning == Meaning::EndedFirst
             || *meaning == Meaning::Reports(ObservationKind::Stopped)
                 && who.pid.is_some()
@@ -281,7 +290,7 @@ fn by_local_rank(logs: &mut [Log], warnings: &mut Vec<String>) {
             || stated.is_empty()
                 && bases.len() == 1
                 && all(logs)
-                    .filter_map(|m| m.who.rank)
+                    .filter_map(|m| m.who.rank.or(m.who.place))
                     .min()
                     .is_none_or(|least| least <= highest_local + 1));
     let mut assumed = false;

@@ -163,7 +163,7 @@ pub static PATTERNS: &[Pattern] = &[
     row(Reports(Died), &["Worker IP address: {host} *Worker PID: {pid} Worker exit type: SYSTEM_ERROR",
         "The actor died unexpectedly"],
         "A worker died. Worker IP address: 10.0.1.75 Worker port: 1 Worker PID: 207258 Worker exit type: SYSTEM_ERROR"),
-    row(Introduces, &["+ray::*(pid={pid}, ip={host}"],
+    row(Introduces, &["ray::*(pid={pid}, ip={host}, actor_id=", "+ray::*(pid={pid}, ip={host}"],
         "ray.exceptions.RayTaskError(KeyError): ray::Worker.step() (pid=20877, ip=172.26.255.4, actor_id=09f)"),
 
     // vLLM

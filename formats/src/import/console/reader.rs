@@ -18,6 +18,8 @@ const CONTEXT_LINES: u64 = 32;
 const OPENING_LINES: u64 = 256;
 /// After this many lines of progress, the program has survived the error before them.
 const PROGRESS_LINES: u32 = 2;
+/// The same after this many of its own lines, whatever they say.
+const CHATTER_LINES: u32 = 24;
 /// The same after this many lines of anything, none of which tells of a failure.
 const QUIET_LINES: u64 = 2000;
 /// Of one process's lines of one kind, so many of the first and as many of the last are kept.
@@ -55,6 +57,8 @@ pub struct Reader {
     /// The errors that the program may have survived, and how much progress has followed the last.
     undecided: Vec<usize>,
     progress: u32,
+    /// How many lines of the program's own have followed it.
+    chatter: u32,
     /// The first line that looks like a job at work.
     first_progress: Option<Mention>,
     /// Lines were left out, for the limit.
@@ -83,7 +87,7 @@ impl Reader {
             if !["rank", "E", "F"].iter().any(|word| rest[from..].starts_with(word)) {
                 continue;
             }
-            let mut next = Prefix { who: prefix.who.node(), ..Prefix::default() };
+            let mut next = Prefix::from(prefix.who.node());
             let after = next.extend(&rest[start..]);
             if next.who.rank.is_some()
                 || after.len() < rest.len() - start
@@ -139,7 +143,8 @@ impl Reader {
             return;
         }
         // A traceback quotes source code, which may hold any words.
-        let is_source = stream.traceback.is_some() && indented.starts_with("    ");
+        let is_source = stream.traceback.is_some()
+            && (indented.starts_with("    ") || message.starts_with('│'));
         if is_source || message.starts_with("frame #") {
             return;
         }
@@ -169,7 +174,7 @@ impl Reader {
             return;
         }
         // What a rank says of a process that it started is its own error.
-        let is_rank = line.prefix.ends_in_rank;
+        let is_rank = line.prefix.is_uncaught;
         let found = found.filter(|found| !is_rank || found.0.meaning != Meaning::Ended);
         let (pattern, fields) = found.unzip();
         let fields = fields.unwrap_or_default();
@@ -240,7 +245,9 @@ impl Reader {
             Meaning::Says(_) if terminates.iter().any(|words| line.message.contains(words)) => {
                 Outcome::Fatal
             }
-            Meaning::Says(_) if line.prefix.is_warning => Outcome::Survived,
+            Meaning::Says(_) if line.prefix.is_warning || line.message.contains("WARNING") => {
+                Outcome::Survived
+            }
             Meaning::Says(_) => Outcome::Unknown,
             _ => Outcome::Fatal,
         };
@@ -278,8 +285,14 @@ impl Reader {
 
     /// A line of the program's own.
     fn ordinary(&mut self, line: &Line<'_>) {
-        if self.undecided.is_empty() && self.first_progress.is_some() || !is_progress(line.message)
-        {
+        if self.undecided.is_empty() && self.first_progress.is_some() {
+            return;
+        }
+        self.chatter += u32::from(!line.message.contains("NCCL"));
+        if self.chatter >= CHATTER_LINES {
+            self.survive();
+        }
+        if !is_progress(line.message) {
             return;
         }
         let kind = ObservationKind::Started;
@@ -341,7 +354,7 @@ impl Reader {
         let may_pass = !matches!(kind, ObservationKind::Started | ObservationKind::Timeout);
         if outcome == Outcome::Unknown && may_pass && self.undecided.len() < MAX_MENTIONS {
             self.undecided.push(slot);
-            self.progress = 0;
+            (self.progress, self.chatter) = (0, 0);
         }
     }
 }
@@ -381,11 +394,13 @@ fn bus(text: &str) -> Option<u64> {
     Some(if text.contains(':') { digits } else { digits >> 4 })
 }
 
-/// Python shows a signal as a negative code, and a shell as 128 more than its number.
+/// Python shows a signal as a negative code, which a launcher that exits with it turns into a byte.
+/// A shell shows it as 128 more than its number.
 fn ending(code: i32) -> ObservationKind {
     match code {
         -64..0 => ObservationKind::Signal(-code),
         130 | 132 | 134..=137 | 139 | 143 => ObservationKind::Signal(code - 128),
+        245 | 247 | 249 | 250 => ObservationKind::Signal(256 - code),
         _ => ObservationKind::Exit(code),
     }
 }

@@ -89,12 +89,19 @@ pub struct Prefix {
     pub logger: Option<u64>,
     /// It was logged as a warning or less.
     pub is_warning: bool,
-    /// It ends in PyTorch's `[rank3]:`, which a traceback gets only if nothing caught it.
-    pub ends_in_rank: bool,
+    /// It ends in PyTorch's `[rank3]: `, which a traceback gets only if nothing caught it.
+    pub is_uncaught: bool,
+    is_rank_last: bool,
 }
 
 static TEMPLATES: LazyLock<Vec<(&str, Template)>> =
     LazyLock::new(|| PREFIXES.iter().map(|form| (*form, Template::new(form.trim_end()))).collect());
+
+impl From<Who> for Prefix {
+    fn from(who: Who) -> Self {
+        Self { who, ..Self::default() }
+    }
+}
 
 /// No line has more prefixes than this.
 const MOST_PREFIXES: usize = 8;
@@ -123,6 +130,9 @@ impl Prefix {
             });
             let Some((form, fields, rest)) = found else { break };
             // With `--role rank`, torchrun's prefix looks like PyTorch's, which then follows it.
+            if fields.text(Field::Rank).is_some() && self.is_rank_last {
+                self.who.local = self.who.local.or(self.who.rank);
+            }
             let host = self.who.host.take();
             self.who = Who::named_in(&fields).or(&self.who);
             self.who.host = host.or(self.who.host.take());
@@ -131,9 +141,11 @@ impl Prefix {
             let time = time.filter(|_| !form.ends_with("Z "));
             self.stamp = time.and_then(|(date, clock)| Stamp::parse(date, clock)).or(self.stamp);
             self.logger = fields.number(Field::Id).or(self.logger);
-            self.is_warning |=
-                fields.text(Field::Level).is_some_and(|l| l.starts_with(['W', 'I', 'D']));
-            self.ends_in_rank = form.starts_with("^[rank");
+            // A program that starts the job may log all that it prints, at any level.
+            self.is_rank_last = form.starts_with("^[rank");
+            let is_mild = fields.text(Field::Level).map(|level| level.starts_with(['W', 'I', 'D']));
+            self.is_warning = is_mild.unwrap_or(self.is_warning && !self.is_rank_last);
+            self.is_uncaught = self.is_rank_last && rest.starts_with(' ');
             text = rest.strip_prefix(' ').unwrap_or(rest);
         }
         text
@@ -157,7 +169,7 @@ mod tests {
     fn each_launchers_prefix_names_what_it_knows() {
         for (line, expected) in [
             ("[default1]:[rank3]:[E927 01:01:20.004 File.cpp:1515] text", "rank 3 local 1"),
-            ("[rank1]:[rank9]: text", "rank 9"),
+            ("[rank1]:[rank9]: text", "rank 9 local 1"),
             (" 7: [gpu-2:3]:text", "local 3 task 7 gpu-2"),
             ("[1,3]<stderr>:[vm:18513] text", "task 3 pid 18513 vm"),
             ("[prterun-vm-12@1,3]<stdout>: text", "task 3"),

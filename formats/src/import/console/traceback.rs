@@ -43,10 +43,19 @@ impl Traceback {
     }
 }
 
-/// From `File "train.py", line 55, in main`.
+/// From `File "train.py", line 55, in main`, or from `│ train.py:55 in main │` as Rich draws it.
 pub fn frame(message: &str) -> Option<Frame> {
-    let (file, rest) = message.strip_prefix("File \"")?.split_once("\", line ")?;
-    let (line, function) = rest.split_once(", in ").map_or((rest, None), |(l, f)| (l, Some(f)));
+    let (file, line, function) = match message.strip_prefix("│ ") {
+        Some(boxed) => {
+            let (place, function) = boxed.trim_end_matches(['│', ' ']).split_once(" in ")?;
+            let (file, line) = place.rsplit_once(':').filter(|_| !place.contains(' '))?;
+            (file, line, Some(function))
+        }
+        None => {
+            let (file, rest) = message.strip_prefix("File \"")?.split_once("\", line ")?;
+            rest.split_once(", in ").map_or((file, rest, None), |(line, f)| (file, line, Some(f)))
+        }
+    };
     let frame =
         Frame { function: function.map(Into::into), file: file.into(), line: line.parse().ok()? };
     (message.len() <= MAX_NAME_BYTES).then_some(frame)

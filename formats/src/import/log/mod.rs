@@ -57,7 +57,8 @@ impl Importer for Logs<'_> {
 
     /// A log on a network file system may have holes, so a few NULs do not make a file binary.
     fn detect(&self, head: &[u8]) -> bool {
-        !head.contains(&0) || memmem::find(head, b"NCCL").is_some()
+        let marks = ["NCCL", "Traceback (most recent call last):\n", "(exitcode: "];
+        !head.contains(&0) || marks.iter().any(|mark| memmem::find(head, mark.as_bytes()).is_some())
     }
 
     fn read(&self, input: Input<'_>) -> Reading<Log> {
@@ -140,9 +141,11 @@ fn read(text: impl Read, file: &File) -> (Log, Vec<String>) {
     let end = lines::scan(text, &NEEDLES, |number, line, needles| {
         if needles.iter().any(|found| found.1 == MARKERS.len()) && positions.len() < MAX_POSITIONS {
             positions.extend(Position::parse(&lines::plain(line)));
-            return Next::Needle;
+            let goes_on = console.as_ref().is_some_and(|console| console.wants(number));
+            return if goes_on { Next::Line } else { Next::Needle };
         }
-        reader.line(number, line, needles.iter().any(|found| found.1 < MARKERS.len()));
+        let is_marked = needles.iter().any(|found| found.1 < MARKERS.len());
+        reader.line(number, line, is_marked && !(needles.len() == 1 && is_chatter(line)));
         if let Some(console) = &mut console
             && (console.wants(number) || needles.iter().any(|found| found.1 >= MARKERS.len()))
         {
@@ -256,6 +259,23 @@ impl Reader<'_> {
             self.unparsed.note(number);
         }
     }
+}
+
+/// Whether it is one of NCCL's many lines about channels and settings, given that it has no marker
+/// but NCCL's name. A large job prints millions as it starts.
+fn is_chatter(line: &[u8]) -> bool {
+    /// A shorter message may be the start of one that was wrapped.
+    const SHORTEST: usize = 32;
+    static FINDERS: LazyLock<[memmem::Finder; 2]> =
+        LazyLock::new(|| ["] NCCL INFO ", "comm"].map(memmem::Finder::new));
+    let [level, comm] = &*FINDERS;
+    let Some(body) = level.find(line).map(|at| &line[at + level.needle().len()..]) else {
+        return false;
+    };
+    body.len() >= SHORTEST
+        && !body.starts_with(b"Bootstrap")
+        && !body.starts_with(b"nccl")
+        && comm.find(body).is_none()
 }
 
 fn starts_message(line: &str) -> bool {
