@@ -61,12 +61,46 @@ pub(super) struct Arrival {
     pub ranks: u32,
     /// The one that came last.
     pub last: u32,
+    /// Of an op that synchronises: its first end, its shortest time, and the rank that had that.
+    first_end: f64,
+    shortest: (f32, u32),
+}
+
+impl Arrival {
+    const NOBODY: Self =
+        Self { at: f64::MIN, ranks: 0, last: 0, first_end: f64::MAX, shortest: (f32::MAX, 0) };
+
+    fn add(&mut self, rank: u32, interval: &Interval) {
+        self.ranks += 1;
+        if interval.posted > self.at {
+            (self.at, self.last) = (interval.posted, rank);
+        }
+        if let Need::Together = interval.need {
+            self.first_end = self.first_end.min(interval.ended);
+            let took = ((interval.ended - interval.posted) as f32, rank);
+            self.shortest = if took.0 < self.shortest.0 { took } else { self.shortest };
+        }
+        self.last = if self.is_misaligned() { self.shortest.1 } else { self.last };
+    }
+
+    /// One rank seems to have left before another came, as when a clock was set during the run.
+    fn is_misaligned(&self) -> bool {
+        self.first_end < self.at
+    }
+
+    /// When it was, as one of its ops saw it. If the clocks cannot tell, the durations do: all
+    /// ranks leave together, so the one that came last spent the least time in the op.
+    pub fn seen_from(&self, interval: &Interval) -> f64 {
+        if self.is_misaligned() { interval.ended - f64::from(self.shortest.0) } else { self.at }
+    }
 }
 
 /// Whose arrival an op cannot end without. A library may buffer a send or relay a broadcast, so
 /// such an op needs more only where it is seen to have waited.
 #[derive(Clone, Copy)]
 enum Need {
+    /// Everyone's, on all its ranks.
+    Together,
     Everyone,
     Sender,
     RootAtLeast,
@@ -80,7 +114,7 @@ impl Need {
             OpKind::Recv => Self::Sender,
             OpKind::Reduce | OpKind::Gather if is_root() => Self::Everyone,
             OpKind::Broadcast | OpKind::Scatter if !is_root() => Self::RootAtLeast,
-            _ if synchronises(&op.call) => Self::Everyone,
+            _ if synchronises(&op.call) => Self::Together,
             _ => Self::Unknown,
         }
     }
@@ -139,7 +173,7 @@ impl<'a> Arrivals<'a> {
             clocks: Clocks::new(matching),
             coverage: Coverage::of(matching.job.ranks()),
             places,
-            all: vec![Arrival { at: f64::MIN, ranks: 0, last: 0 }; total as usize],
+            all: vec![Arrival::NOBODY; total as usize],
         };
         let ranks = (0..matching.job.ranks().len()).collect();
         let by_rank = threads.map(ranks, &|rank| arrivals.intervals(rank, kinds));
@@ -147,10 +181,7 @@ impl<'a> Arrivals<'a> {
             for interval in intervals.iter().filter(|interval| interval.enters != NONE) {
                 let index = interval.enters as usize;
                 for arrival in &mut arrivals.all[index & !1..=index] {
-                    arrival.ranks += 1;
-                    if interval.posted > arrival.at {
-                        (arrival.at, arrival.last) = (interval.posted, rank as u32);
-                    }
+                    arrival.add(rank as u32, interval);
                 }
             }
         }
@@ -243,7 +274,7 @@ impl<'a> Arrivals<'a> {
         let latest = interval.ended + (interval.ended - interval.blocked) / 4.0;
         let at = self.all[everyone as usize].at;
         let needed = match interval.need {
-            Need::Everyone => everyone,
+            Need::Together | Need::Everyone => everyone,
             Need::Sender => source,
             _ if at > interval.blocked && at <= latest => everyone,
             Need::RootAtLeast => source,

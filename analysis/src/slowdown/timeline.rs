@@ -72,7 +72,8 @@ impl Timeline {
             }
             interval.ended = without_jitter(&interval, &intervals[at + 1..]);
             let needs = arrivals.needed_by(&interval);
-            let ready = arrivals.all.get(needs as usize).map_or(f64::MIN, |arrival| arrival.at);
+            let ready =
+                arrivals.all.get(needs as usize).map_or(f64::MIN, |one| one.seen_from(&interval));
             sweep.add(&interval, needs, ready, next);
         }
         sweep.close_until(f64::MAX);

@@ -40,6 +40,17 @@ fn the_time_divides_into_work_waiting_and_transfer() {
 }
 
 #[test]
+fn a_clock_that_is_set_during_the_run_leaves_the_saving_right() {
+    let mut run = delayed(4, 200, |rank, _| when(rank == 2, 9.0));
+    for op in &mut run.ranks[2].ops[130..] {
+        for time in [&mut op.begin, &mut op.end] {
+            *time = collscope_model::job::Time::from_unix_ns(time.unwrap().unix_ns() - 15_000_000);
+        }
+    }
+    assert_saving(&run, &delayed(4, 200, |_, _| 0.0), 200, &[2]);
+}
+
+#[test]
 fn a_short_run_shows_a_straggler_only_if_it_is_late_every_time_or_loses_much() {
     assert_eq!(delayed(4, 20, |rank, _| when(rank == 2, 2.0)).culprits(), [2]);
     assert_eq!(delayed(4, 20, |rank, n| when(rank == 2 && n != 7, 2.0)).culprits(), [0; 0]);
