@@ -5,5 +5,5 @@ set -euo pipefail
 .ci/apt openmpi-bin libopenmpi-dev
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-PYTHONDONTWRITEBYTECODE=1 scripts/slowdowns/measure.py \
+PYTHONDONTWRITEBYTECODE=1 scripts/slowdowns/accuracy.py \
     "${BINARY:-target/release/collscope}" "$scratch" mpi --delayed 3

@@ -1,4 +1,4 @@
-"""The jobs that measure.py runs."""
+"""The jobs that accuracy.py runs."""
 
 from dataclasses import dataclass, replace
 

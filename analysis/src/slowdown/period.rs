@@ -55,21 +55,26 @@ pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Opt
     }
 
     let found = anchors.iter().filter_map(|places| {
-        let per_step = 1..=(places.len() / FEWEST_STEPS).min(MOST_PER_STEP);
+        let most = (places.len() / FEWEST_STEPS).min(MOST_PER_STEP);
+        let mut candidates = (1..=most).filter_map(|per_step| Candidate::new(places, per_step));
         let mut shortest = 0;
-        per_step.filter_map(|per_step| Candidate::new(places, per_step)).find(|one| {
+        let first = candidates.find(|one| {
             if one.period < shortest || !one.repeats(ops) {
                 return false;
             }
             shortest = one.longer_step(ops).unwrap_or(0);
             shortest == 0 && one.uses_all(ops, &uses)
-        })
+        })?;
+        // A step that lacks a few of its many like layers fits nearly as well as the true one.
+        let limit = 2 * first.per_step;
+        let near = candidates.take_while(|one| one.per_step < limit);
+        Some(near.fold(
+            first,
+            |best, one| if one.fit > best.fit && one.repeats(ops) { one } else { best },
+        ))
     });
-    Some(
-        found
-            .min_by_key(|one| (one.period, std::cmp::Reverse(one.marks.len())))?
-            .boundaries(ops, from_start),
-    )
+    let shortest = found.min_by_key(|one| (one.period, std::cmp::Reverse(one.marks.len())))?;
+    Some(shortest.boundaries(ops, from_start))
 }
 
 struct Candidate {
@@ -79,6 +84,10 @@ struct Candidate {
     period: usize,
     /// The mark of a usual step.
     usual: usize,
+    /// How often that call occurs in a step.
+    per_step: usize,
+    /// The share of steps that are usual, wherever they are taken to start.
+    fit: f64,
 }
 
 impl Candidate {
@@ -88,13 +97,14 @@ impl Candidate {
         let spans = places[skipped..].windows(per_step + 1).take(SAMPLED);
         let lengths: Vec<usize> = spans.map(|span| span[per_step] - span[0]).collect();
         let period = median(lengths.iter().map(|&length| length as f64)) as usize;
-        let is_usual = |length: &&usize| **length == period;
-        if 3 * lengths.iter().filter(is_usual).count() < 2 * lengths.len() {
+        let fit = lengths.iter().filter(|&&length| length == period).count() as f64
+            / lengths.len() as f64;
+        if fit < 2.0 / 3.0 {
             return None;
         }
         let marks: Vec<usize> = places.iter().copied().step_by(per_step).collect();
         let usual = marks.windows(2).rfind(|pair| pair[1] - pair[0] == period)?[0];
-        Some(Self { marks, period, usual })
+        Some(Self { marks, period, usual, per_step, fit })
     }
 
     fn is_usual(&self, pair: &[usize]) -> bool {

@@ -179,7 +179,7 @@ fn periodic_starts(
     let found = [true, false].map(|with_sizes| {
         let mut now = line.start;
         let symbols = line.segments.iter().filter_map(|segment| {
-            let (op, at) = (&record.ops[segment.op as usize], now);
+            let (op, at) = (&record.ops[segment.op as usize], now + f64::from(segment.work));
             now += segment.length();
             let size = op.call.count.filter(|_| with_sizes);
             let parts = (kinds[segment.kind as usize].site, op.member, op.call.peer, size);

@@ -127,7 +127,7 @@ impl History {
             1 => self.first_step = mark,
             2 => {
                 // The job does count steps, so the marks of single ops give way.
-                self.free.extend(self.used.drain(..));
+                self.free.append(&mut self.used);
                 (self.stride, self.passed) = (1, 0);
                 self.keep(self.first_step);
                 self.pass(mark);

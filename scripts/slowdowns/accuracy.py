@@ -57,9 +57,9 @@ def run_together(collscope: Path, chosen: set[Case], folder: Path) -> list[float
             build_mpi_job(folder)
             jobs.append(Process(target=run_mpi, args=(collscope, case, out)))
         else:
-            import gloo_job
+            import gloo_steps
 
-            jobs.append(Process(target=gloo_job.run, args=(case, out)))
+            jobs.append(Process(target=gloo_steps.run, args=(case, out)))
     for job in jobs:
         job.start()
     for job in jobs:
@@ -70,7 +70,8 @@ def run_together(collscope: Path, chosen: set[Case], folder: Path) -> list[float
 def score(collscope: Path, case: Case, folder: Path) -> tuple[bool, bool]:
     """Prints a line, and says whether the ranks and onset are right, and whether all else is."""
     times = run_together(collscope, {case, case.without_delay()}, folder)
-    done = subprocess.run([collscope, "analyze", "--json", folder / case.name], capture_output=True)
+    command = [str(collscope), "analyze", "--json", str(folder / case.name)]
+    done = subprocess.run(command, capture_output=True, check=False)
     answer: dict[str, Any] = json.loads(done.stdout)
     culprits, onset = answer["culprits"], answer["onset_step"]
     line = f"{case.name}: {answer['verdict']} {culprits}, onset {onset}"

@@ -3,17 +3,17 @@
 import os
 import tempfile
 import time
-import traceback
 import warnings
 from contextlib import ExitStack
+from multiprocessing import Process
 from pathlib import Path
 from typing import Any
 
 from cases import RANKS, Case
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_FR_BUFFER_SIZE="2000", OMP_NUM_THREADS="1")
-import torch  # type: ignore[import-not-found,unused-ignore]  # noqa: E402
-import torch.distributed as dist  # type: ignore[import-not-found,unused-ignore]  # noqa: E402
+import torch  # type: ignore[import-not-found,unused-ignore]
+import torch.distributed as dist  # type: ignore[import-not-found,unused-ignore]
 
 MICRO_BATCHES = 4
 
@@ -75,14 +75,9 @@ def one_rank(case: Case, rank: int, store: str, out: Path) -> None:
 
 def run(case: Case, out: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        children = []
-        for rank in range(RANKS):
-            if (child := os.fork()) == 0:
-                try:
-                    one_rank(case, rank, f"{scratch}/store", out)
-                except Exception:
-                    traceback.print_exc()
-                os._exit(0)
-            children.append(child)
-        for child in children:
-            os.waitpid(child, 0)
+        store = f"{scratch}/store"
+        ranks = [Process(target=one_rank, args=(case, rank, store, out)) for rank in range(RANKS)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
