@@ -119,8 +119,8 @@ impl CommBuilder {
         Self { backend: Backend::Mpi, mpi_comm: Some(handle), ..self }
     }
 
-    /// On `mpi`, makes collectives with MPI's blocking calls and on the caller's own memory, which is
-    /// as fast as MPI itself. All ranks must agree.
+    /// On `mpi`, makes collectives with MPI's blocking calls and on the caller's own memory, so
+    /// that they cost little more than in MPI itself. All ranks must agree.
     ///
     /// Such a call cannot return at its timeout. The watchdog still reports it and dumps, and
     /// `on_timeout = "abort_process"` ends the job. Groups and [`Comm::start`] stay non-blocking, and

@@ -5,6 +5,7 @@ use std::time::Duration;
 use collscope_algos::{Algo, Backend, Call, CallGroup, Comm, DType, ErrorKind, InPlace, OpKind};
 use collscope_algos::{ReduceOp, WorkResult};
 use collscope_model::Timer;
+use collscope_profiler::gpu::driver::Context;
 
 use crate::collectives::{Case, Checker, PLAIN};
 use crate::device::{self, Graph};
@@ -111,7 +112,8 @@ fn processes_run_every_op() {
         check_collectives(&comm);
         check_parts(&comm);
         check_splits(&comm);
-        let (_inside, stream) = (device::enter(), device::stream_of(comm.stream().unwrap()));
+        let _inside = Context::primary(comm.device().unwrap() as _).unwrap().enter().unwrap();
+        let stream = device::stream_of(comm.stream().unwrap());
         let mut doubled = comm.alloc::<i32>(64).unwrap();
         doubled.upload(0, &[1; 64]).unwrap();
         let double = || comm.all_reduce(InPlace, &mut doubled, ReduceOp::Sum).unwrap();

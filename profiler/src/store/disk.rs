@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::MmapRaw;
-use rustix::fs::{IFlags, fstatfs, ioctl_getflags, ioctl_setflags};
+use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 use rustix::mm;
 use rustix::process::{Resource, getrlimit};
 
@@ -31,12 +31,6 @@ pub(crate) fn check_size(words: usize) -> io::Result<()> {
 /// Whether the process runs under `ulimit -v`.
 pub(crate) fn addresses_are_limited() -> bool {
     getrlimit(Resource::As).current.is_some()
-}
-
-/// Whether the file is on tmpfs.
-pub(crate) fn is_in_memory(file: &File) -> bool {
-    const TMPFS: u32 = 0x0102_1994;
-    fstatfs(file).is_ok_and(|system| system.f_type as u32 == TMPFS)
 }
 
 /// Gives these words of the file their blocks, so that a write to them cannot fail.

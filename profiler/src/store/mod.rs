@@ -86,7 +86,7 @@ impl Store {
     }
 
     pub fn in_file(file: File, max_words: usize) -> io::Result<Self> {
-        let holes_cost_to_read = disk::is_in_memory(&file);
+        let holes_cost_to_read = collscope_record::reader::is_in_memory(&file);
         let pages = Pages::new(MappedFile::new(file, max_words, 0)?);
         disk::advise(pages.file.words, disk::Advice::Sparse);
         pages.reserve(0..HEADER_WORDS);

@@ -16,6 +16,7 @@ use crate::layout::{
 
 /// The largest record that is read into memory.
 const MAX_BYTES: u64 = 16 << 30;
+const TMPFS: u32 = 0x0102_1994;
 /// The least that is read at a time, in words.
 const PAGE_WORDS: usize = 512;
 
@@ -89,7 +90,7 @@ impl RecordFile {
         if length < HEADER_WORDS as u64 * 8 {
             return Err(RecordError::Damaged("it ends inside its header"));
         }
-        if kind == FileKind::Mapped && !is_unsafe_to_map(&file) {
+        if kind == FileKind::Mapped && !is_unsafe_to_map(&file) && holes_are_readable(&file, length) {
             let words = MmapOptions::new().len(length as usize).map_raw_read_only(&file)?;
             // Reading ahead would fill memory with the holes.
             let _ = words.advise(Advice::Random);
@@ -176,6 +177,20 @@ impl RecordFile {
             unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), self.words.len() / 8) };
         Image::new(words).expect("checked when it was opened")
     }
+}
+
+/// On tmpfs, reading a hole of a mapping takes room, and raises SIGBUS if there is none.
+fn holes_are_readable(file: &File, length: u64) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|system| {
+        system.f_type as u32 != TMPFS
+            || system.f_blocks == 0
+            || system.f_bavail.saturating_mul(system.f_bsize as u64) >= length
+    })
+}
+
+/// Whether the file is on tmpfs.
+pub fn is_in_memory(file: &File) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type as u32 == TMPFS)
 }
 
 /// Whether the file is where a write to a mapping can fail, which ends the process with SIGBUS: on
