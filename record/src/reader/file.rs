@@ -90,7 +90,8 @@ impl RecordFile {
         if length < HEADER_WORDS as u64 * 8 {
             return Err(RecordError::Damaged("it ends inside its header"));
         }
-        if kind == FileKind::Mapped && !is_unsafe_to_map(&file) && holes_are_readable(&file, length) {
+        if kind == FileKind::Mapped && !is_unsafe_to_map(&file) && holes_are_readable(&file, length)
+        {
             let words = MmapOptions::new().len(length as usize).map_raw_read_only(&file)?;
             // Reading ahead would fill memory with the holes.
             let _ = words.advise(Advice::Random);
