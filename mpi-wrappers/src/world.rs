@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use collscope_config::{Launcher, LauncherKind};
+use collscope_profiler::resident;
 
 use crate::call::Call;
 use crate::comms::{Comm, id_from};
@@ -51,6 +52,8 @@ pub(crate) extern "C-unwind" fn init(wrapper: &Wrapper, call: Call) -> c_int {
                 }
             };
             end(op, 0);
+            // Not earlier, or Open MPI would not install the handler that prints a backtrace.
+            resident::keep_last_words(mpi.profiler);
             mpi.thread_multiple.store(library.is_thread_multiple(), Relaxed);
             mpi.comms.world_rank.get_or_init(|| place.rank);
             mpi.comms.insert(Arc::new(world));

@@ -12,6 +12,9 @@ use crate::layout::{
     parse_site,
 };
 
+/// A process that lives this long after a fatal signal has handled it, as Java and Julia do.
+const LONGEST_DEATH_NS: u64 = 30_000_000_000;
+
 /// How many ops a process has begun, on the communicators that its record holds.
 pub fn ops_begun(image: Image<'_>) -> u64 {
     let headers = image.sections(Section::Comm).filter_map(|(_, body)| CommHeader::over(body));
@@ -74,8 +77,11 @@ pub(super) fn last_words(image: Image<'_>, rank: &Rank) -> Vec<Observation> {
         ..observation(ObservationKind::Exception, text, unix_ns)
     });
     // A program's own handler may have dealt with the signal.
-    let survived = matches!(rank.liveness, Liveness::Alive | Liveness::Exited);
-    let signal = last.signal().filter(|_| !survived).map(|(signal, unix_ns)| {
+    let survived = |unix_ns: u64| {
+        let lived_on = rank.as_of.map_or(0, |last| last.unix_ns().saturating_sub(unix_ns));
+        lived_on > LONGEST_DEATH_NS || matches!(rank.liveness, Liveness::Alive | Liveness::Exited)
+    };
+    let signal = last.signal().filter(|&(_, unix_ns)| !survived(unix_ns)).map(|(signal, unix_ns)| {
         let text = format!("the process received the fatal signal {signal}");
         observation(ObservationKind::Signal(signal), text, unix_ns)
     });
