@@ -147,7 +147,10 @@ pub fn load_with_runs(
             warnings,
         });
     }
-    let (job, mut runs) = choose(runs::group(jobs, &files), &records, options)?;
+    // What came out of an archive is gone once this returns.
+    let stay = files.iter().all(|file| matches!(file.stored, files::Stored::AtPath));
+    let options = Options { in_parts: options.in_parts && stay, ..options.clone() };
+    let (job, mut runs) = choose(runs::group(jobs, &files), &records, &options)?;
     let mut job = consoles.add_to(job.finish(), runs[0].chosen);
     unpacker.finish(&mut job, &files);
     let log =
