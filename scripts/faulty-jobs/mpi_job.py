@@ -24,10 +24,11 @@ ENVIRONMENT = {
 
 
 def build(mpi: str, folder: Path) -> Path:
-    """Compiles the ranks' program for one MPI."""
+    """Compiles the ranks' program for one MPI, unless earlier jobs ran it."""
     binary = folder / f"mpi_rank.{mpi}"
     source = Path(__file__).with_name("mpi_rank.c")
-    subprocess.run([f"mpicc.{mpi}", "-O1", "-g", "-rdynamic", source, "-o", binary], check=True)
+    if not binary.exists():
+        subprocess.run([f"mpicc.{mpi}", "-O1", "-g", "-rdynamic", source, "-o", binary], check=True)
     return binary
 
 
