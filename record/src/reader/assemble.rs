@@ -91,7 +91,13 @@ fn fit_budget(
     job: &mut JobBuilder,
 ) -> Limits {
     let wanted = options.last_ops.unwrap_or(usize::MAX);
-    let all = Limits { last_ops: wanted, peer_counts: usize::MAX, rows: true, tight: false };
+    let all = Limits {
+        last_ops: wanted,
+        peer_counts: usize::MAX,
+        marks: usize::MAX,
+        rows: true,
+        tight: false,
+    };
     let Some(budget) = options.op_budget.or(options.max_ops) else { return all };
     let ops = |sources: &[RankSource<'_>], each: usize| {
         let comms = sources.iter().flat_map(|source| &source.comms);
@@ -123,6 +129,7 @@ fn fit_budget(
     Limits {
         last_ops,
         peer_counts: budget.saturating_mul(8) / processes.max(1),
+        marks: budget.saturating_mul(2) / processes.max(1),
         rows: options.op_budget.is_none() && !(tight && options.rows_optional),
         tight: tight || options.op_budget.is_some(),
     }

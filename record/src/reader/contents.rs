@@ -23,6 +23,8 @@ pub(super) struct Limits {
     pub last_ops: usize,
     /// The counts per peer. They grow with the square of a job's size.
     pub peer_counts: usize,
+    /// The latest marks of the history of steps.
+    pub marks: usize,
     pub rows: bool,
     /// Even unfinished ops may be left out.
     pub tight: bool,
@@ -206,9 +208,11 @@ impl<'a, 'j> Filling<'a, 'j> {
         }
         // The totals are the process's, so they are a rank's only if it has no other.
         let wanted = self.options.op_budget.is_none() && self.drafts_of(process).count() == 1;
+        let marks = self.limits.marks;
         for Draft { rank, .. } in self.drafts_of(process).filter(|_| wanted) {
             file.fetch(image.section(Section::History).unwrap_or_default())?;
-            rank.history = reader.history();
+            let mut history = reader.history();
+            rank.history = history.split_off(history.len().saturating_sub(marks));
         }
         self.add_stacks(&file, process, places);
         self.add_links(&file, process, places)?;

@@ -8,6 +8,8 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 
 use crate::layout::{
     CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, MAGIC, Overlay, Section,
@@ -129,6 +131,10 @@ impl RecordFile {
             let Some(body) = words.get(start..end).filter(|_| prefix != 0) else { break };
             if prefix as u16 == Section::Comm as u16 {
                 need(start..end.min(start + CommHeader::WORDS))?;
+            } else if prefix as u16 == Section::Names as u16 {
+                need(start..end.min(start + 1))?;
+                let used = body.first().map_or(0, Wire::get) as usize;
+                need(start..end.min((start + 1).saturating_add(used)))?;
             } else if prefix as u16 == Section::Stacks as u16 {
                 need(start..end.min(start + StackSection::HEAD_WORDS))?;
             } else if ![Section::Samples, Section::History, Section::Links]
@@ -156,8 +162,26 @@ impl RecordFile {
         view.latest_slots(most).into_iter().try_for_each(|slots| self.fetch(slots))
     }
 
+    /// Copies a range but for its holes, which are most of a table.
     fn copy(&self, range: Range<usize>) -> io::Result<()> {
         let Some(file) = &self.copied_from else { return Ok(()) };
+        if range.len() <= 4 * PAGE_WORDS {
+            return self.copy_all(file, range);
+        }
+        let (mut at, end) = (range.start as u64 * 8, range.end as u64 * 8);
+        while at < end {
+            let data = match seek(file, SeekFrom::Data(at)) {
+                Ok(data) if data < end => data,
+                Ok(_) | Err(Errno::NXIO) => break,
+                Err(_) => at,
+            };
+            at = seek(file, SeekFrom::Hole(data)).map_or(end, |hole| hole.clamp(data + 1, end));
+            self.copy_all(file, data as usize / 8..at.div_ceil(8) as usize)?;
+        }
+        Ok(())
+    }
+
+    fn copy_all(&self, file: &File, range: Range<usize>) -> io::Result<()> {
         let mut buffer = [0; 8 * PAGE_WORDS * 8];
         let mut offset = range.start as u64 * 8;
         for words in self.image().words()[range].chunks(8 * PAGE_WORDS) {
