@@ -74,7 +74,9 @@ def judge(setup: Setup, folder: str, case: Case) -> str | None:
     found = (answer["verdict"], tuple(answer["culprits"]), tuple(answer["suspects"]))
     # Ranks that share two cores can be late.
     late = (case.verdict, found[0]) == ("healthy", "straggler")
-    right = late or (found == (case.verdict, case.culprits, case.suspects) and case.says in text)
+    # MPICH's launcher kills all ranks at once, and the process that it names may be any of them.
+    unnamed = case.job == "killed" and "mpich" in setup.mpi and found[:2] == ("dead_rank", ())
+    right = late or unnamed or (found == (case.verdict, case.culprits, case.suspects) and case.says in text)
     return None if right else f"{setup.mpi}: expected {case}, but {folder} gives\n{text}"
 
 

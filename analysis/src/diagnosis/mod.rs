@@ -22,6 +22,7 @@ mod timeline;
 mod wording;
 
 use collscope_model::Job;
+use collscope_model::job::{History, Rank};
 
 pub use crate::finding::{Assumption, Diagnosis, Finding, FindingKind, StuckOp, Verdict};
 
@@ -105,7 +106,7 @@ fn report<'a>(
 
     let hung = causes.first().is_some_and(Finding::is_fault);
     let all_went_well = recorded && !hung && graph.evidence.timeline.trouble.is_none();
-    let timing = all_went_well.then(|| Timing::of(matching));
+    let timing = (all_went_well && can_be_timed(matching.job)).then(|| Timing::of(matching));
     for finding in timing.iter().flat_map(|timing| timing.findings(matching)) {
         if finding.is_fault() {
             notes.splice(..0, std::mem::replace(&mut causes, vec![finding]));
@@ -138,6 +139,17 @@ fn report<'a>(
         savings,
         ..Diagnosis::new(matching.job, causes, notes)
     }
+}
+
+/// Whether the ranks' work can be compared. Time in the ops that a damaged record has lost would
+/// pass for work, and so would the chance differences among the last few ops of a short ring.
+fn can_be_timed(job: &Job) -> bool {
+    const FEWEST_OPS: usize = 16;
+    let is_short = |rank: &Rank| {
+        rank.ops.len() < FEWEST_OPS
+            && rank.members.iter().any(|m| m.history == History::Window && m.rows.is_empty())
+    };
+    job.ranks().iter().all(|rank| rank.damage.is_none()) && !job.ranks().iter().all(is_short)
 }
 
 fn stuck_ops(graph: &Graph) -> Vec<StuckOp> {

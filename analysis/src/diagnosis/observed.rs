@@ -58,6 +58,11 @@ pub fn join(job: &Job, causes: &mut Vec<Finding>, notes: &mut Vec<Finding>) -> O
         }
         return None;
     };
+    // A rank that the library ends for a message that does not fit need not be the one at fault.
+    let calls_differ = job.observations().iter().any(|seen| seen.kind == ObservationKind::Mismatch);
+    if verdict == Mismatch && calls_differ && found.basis == Basis::Failed {
+        return Some(support(&found, verdict, &mut causes[0]));
+    }
     let (own_verdict, outranking) = row(&found);
     // A rank that was killed is dead, however its absence looks to the ops.
     let is_why_missing = verdict == MissingRank

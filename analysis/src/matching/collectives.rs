@@ -89,8 +89,10 @@ fn with_counters(job: &Job, holder: Holder) -> Participant<'_> {
     let mut participant = Participant::new(job, holder.rank, Some(holder.member), holder.entries);
     let before_finalize = |count: u64| holder.finalize.map_or(count, |end| count.min(end.position));
     participant.count(member.progress.enqueued.map(before_finalize));
-    let only_unfinished = member.history == History::Unfinished && member.all_unfinished_listed;
-    let oldest = participant.entries.first().filter(|_| only_unfinished);
+    let oldest = participant
+        .entries
+        .first()
+        .filter(|_| member.all_unfinished_listed && member.history != History::Mentioned);
     let completed =
         member.progress.completed.map(before_finalize).or(oldest.map(|entry| entry.position));
     participant.completed = participant.completed.max(completed.unwrap_or(0));

@@ -99,7 +99,12 @@ impl<'a> Baselines<'a> {
         });
         let roles = self.roles.members.iter().enumerate().filter_map(|(role, ranks)| {
             let excess = self.over(self.of_role[role].iter().copied(), &self.overall);
-            self.judge(ranks, role, true, &excess)
+            // The median is heavy if most ranks are, and then the others have no part in it.
+            let own = |rank| self.over(self.work(rank), &self.overall).iter().sum::<f64>();
+            let least = excess.iter().sum::<f64>() / 4.0;
+            let heavy: Vec<usize> =
+                ranks.iter().copied().filter(|&rank| own(rank) >= least).collect();
+            self.judge(if heavy.is_empty() { ranks } else { &heavy }, role, true, &excess)
         });
         let mut suspects: Vec<Suspect> = ranks.chain(roles).collect();
         suspects.sort_by(|a, b| b.excess_ns.total_cmp(&a.excess_ns));

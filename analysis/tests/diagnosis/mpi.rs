@@ -155,3 +155,13 @@ fn a_posted_collective_holds_up_its_peers_while_its_rank_stays_away() {
     }
     check(&script, Verdict::MissingRank, &[1], &[]);
 }
+
+#[test]
+fn a_waitall_that_a_posted_message_holds_up_is_no_stall() {
+    let mut script = live(3);
+    open(&mut script, 0, tagged(send(8, 1), 0), Wait::Posted);
+    open(&mut script, 1, tagged(recv(8, 0), 0), Wait::Blocked);
+    open(&mut script, 1, tagged(send(8, 2), 0), Wait::Blocked);
+    script.op(2, WORLD, tagged(recv(8, 1), 0), DONE);
+    check(&script, Verdict::MissingRank, &[0], &[]);
+}

@@ -13,9 +13,7 @@ use crate::matching::synchronises;
 use crate::sorted;
 
 pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
-    let held: Vec<bool> = (0..graph.waits.len())
-        .map(|rank| graph.waits[rank].len() > 1 && graph.waits_for_a_rank(rank))
-        .collect();
+    let held: Vec<bool> = (0..graph.waits.len()).map(|rank| is_held(graph, rank)).collect();
     let mut roots: Vec<Root> = graph.stuck().flat_map(|(id, _)| stalls(graph, id, &held)).collect();
     let (full, mut rest): (Vec<_>, Vec<_>) = graph.ends().partition(|(_, op)| is_full(graph, op));
     // An error spreads to ops that have nothing to do with its cause.
@@ -38,6 +36,15 @@ pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
     roots
 }
 
+/// Whether one of a rank's several waits may be what keeps it in the others. Under MPI's rules that
+/// is any op that no peer has finished, since a posted one need not move.
+fn is_held(graph: &Graph, rank: usize) -> bool {
+    let is_stated = |waiter: &Waiter| waiter.op().is_some_and(|op| op.wait != Wait::Unstated);
+    let unfinished = graph.ranks.states[rank].waits.iter().any(is_stated)
+        && graph.waits[rank].iter().any(|&id| graph.ops[id].finished.is_empty());
+    graph.waits[rank].len() > 1 && (unfinished || graph.waits_for_a_rank(rank))
+}
+
 /// Whether an op may show as open only because another that its rank waits for is. The transfers
 /// of a batch end together, and so do the ops of one `MPI_Waitall`.
 fn ends_with_others(waiter: &Waiter) -> bool {
@@ -55,6 +62,13 @@ fn stalls<'a>(graph: &Graph, id: usize, held: &[bool]) -> Vec<Root<'a>> {
         |&rank: &usize| evidence.timeline.clocks.moment(rank, op.op_of(evidence, rank)?.begin);
     let all_came = op.finished.iter().filter_map(begun).max();
     let inside = op.inside.iter().filter(|waiter| !(held[waiter.rank] && ends_with_others(waiter)));
+    // Counters do not say in which of several lost ops a rank waits, and a broadcast can end on
+    // its root while a peer still has it queued.
+    let needs_all = op.sample.is_some_and(|(_, op)| synchronises(&op.call));
+    let inside = inside.filter(|waiter| {
+        let state = &graph.ranks.states[waiter.rank];
+        needs_all || waiter.entry.is_some() || (state.waits.len() == 1 && !state.may_wait_unseen)
+    });
     let inside: Vec<_> =
         inside.map(|waiter| (stall(graph, waiter.rank, waiter.op(), all_came), waiter)).collect();
 

@@ -20,7 +20,13 @@ impl Case {
                 observer.lost == [rank] && observer.early.is_empty() && self.faulty == [rank];
             let finishes =
                 self.program.steps.len() > 2 && observer.style != Style::Log && !self.part_way;
-            return self.fault == Fault::Kill && alone && finishes && self.is_awaited(rank);
+            let in_sight =
+                self.witnesses().all(|w| self.run.stuck_in(w).all(|at| self.holds(w, at)));
+            return self.fault == Fault::Kill
+                && alone
+                && in_sight
+                && finishes
+                && self.is_awaited(rank);
         }
         match self.fault {
             Fault::None | Fault::Network => false,
@@ -148,6 +154,8 @@ impl Case {
             finished >= parts.len() - parts.iter().filter(ended).count()
                 && parts.iter().all(seen)
                 && self.shows(rank, at)
+                // If no ring holds it, it may be a broadcast that the rank has not reached.
+                && parts.iter().any(|part| self.holds(part.0, part.1))
         })
     }
 
