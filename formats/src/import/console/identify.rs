@@ -259,6 +259,9 @@ fn named_by(path: &Path) -> Who {
     }
 }
 
+/// A host, and the global rank of its local rank 0.
+type Base = (Option<Arc<str>>, u32);
+
 /// A local rank is counted from its node's first rank, which any line with both numbers gives.
 fn by_local_rank(logs: &mut [Log], warnings: &mut Vec<String>) {
     // torchrun's folder of logs has a node's files two levels down.
@@ -266,7 +269,7 @@ fn by_local_rank(logs: &mut [Log], warnings: &mut Vec<String>) {
         let in_folder = named_by(&log.path).local.is_some();
         log.path.ancestors().nth(if in_folder { 2 } else { 0 }).map(Arc::<Path>::from)
     };
-    let mut bases: FxHashMap<_, FxHashSet<(Option<Arc<str>>, u32)>> = FxHashMap::default();
+    let mut bases: FxHashMap<_, FxHashSet<Base>> = FxHashMap::default();
     for log in logs.iter() {
         let folder = node(log);
         for Mention { who, .. } in log.mentions.iter().filter(|mention| mention.who.local.is_some())
