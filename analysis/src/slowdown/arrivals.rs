@@ -61,8 +61,9 @@ pub(super) struct Arrival {
     pub ranks: u32,
     /// The one that came last.
     pub last: u32,
-    /// Of an op that synchronises: its first end, its shortest time, and the rank that had that.
+    /// The first end of an op that synchronises.
     first_end: f64,
+    /// The op's shortest time, and the rank that had it.
     shortest: (f32, u32),
 }
 
@@ -77,9 +78,9 @@ impl Arrival {
         }
         if let Need::Together = interval.need {
             self.first_end = self.first_end.min(interval.ended);
-            let took = ((interval.ended - interval.posted) as f32, rank);
-            self.shortest = if took.0 < self.shortest.0 { took } else { self.shortest };
         }
+        let took = ((interval.ended - interval.posted) as f32, rank);
+        self.shortest = if took.0 < self.shortest.0 { took } else { self.shortest };
         self.last = if self.is_misaligned() { self.shortest.1 } else { self.last };
     }
 
@@ -270,9 +271,11 @@ impl<'a> Arrivals<'a> {
             return NONE;
         }
         let (everyone, source) = (interval.enters & !1, interval.enters | 1);
-        // Clocks are aligned only roughly.
-        let latest = interval.ended + (interval.ended - interval.blocked) / 4.0;
-        let at = self.all[everyone as usize].at;
+        let Arrival { at, shortest, .. } = self.all[everyone as usize];
+        // Clocks are aligned only roughly, so an op that plainly waited for its peer has some leeway.
+        let took = interval.ended - interval.blocked;
+        let latest =
+            interval.ended + if took > 4.0 * f64::from(shortest.0) { took / 4.0 } else { 0.0 };
         let needed = match interval.need {
             Need::Together | Need::Everyone => everyone,
             Need::Sender => source,

@@ -204,6 +204,16 @@ fn a_wait_is_followed_along_a_chain_of_halo_exchanges() {
 }
 
 #[test]
+fn buffered_sends_round_a_ring_do_not_wait_for_the_receives_that_follow_them() {
+    let program = Program::new(64, 12, |rank, _| {
+        let send = Exchange(vec![(rank + 1) % 64], vec![]);
+        let receive = Exchange(vec![], vec![(rank + 63) % 64]);
+        vec![Work(1.0), send, Work(0.02), receive, allreduce(WORLD, 1)]
+    });
+    assert_within(Program { eager: true, ..program }.run().timing().slowdown.unwrap(), 1.0, 0.01);
+}
+
+#[test]
 fn slow_transfers_are_told_from_slow_ranks() {
     let mut program = Program::new(8, 30, |rank, _| {
         let transfer =
