@@ -44,4 +44,9 @@ def main() -> NoReturn:
     # Python ignores these, and a job would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(find("collscope"), ["collscope", *sys.argv[1:]])
+    # It may also have set LC_CTYPE.
+    with open("/proc/self/environ", "rb") as file:
+        given = dict(
+            entry.split(b"=", 1) for entry in file.read().split(b"\0") if b"=" in entry[1:]
+        )
+    os.execve(find("collscope"), ["collscope", *sys.argv[1:]], given)

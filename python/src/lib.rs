@@ -10,11 +10,13 @@
 //! | `groups` | PyTorch's process groups as communicators |
 //! | `ops` | gloo's ops, from their issue until they are seen to end |
 //! | `work` | Whether a `Work` has completed, without the GIL |
+//! | `stacks` | Python's stacks, without the GIL |
 
 mod call_sites;
 mod cpython;
 mod groups;
 mod ops;
+mod stacks;
 mod work;
 
 use std::sync::atomic::AtomicPtr;
@@ -72,6 +74,7 @@ fn start(args: Args<'_>) -> Option<Owned> {
     let profiler = resident::for_unmodified_program("PyTorch", args.int(0)? as u64)?;
     let call_sites = call_sites::CallSites::new(args.get(1)?, args.int(2)? != 0)?;
     resident::keep_last_words(profiler);
+    resident::set_interpreter_stacks(stacks::of_process_and_children);
     let (groups, ops, tag) = Default::default();
     SESSION.store(Box::leak(Box::new(Session { profiler, groups, ops, call_sites, tag })), Release);
     let dir = profiler.config().dir.as_deref().map(|dir| dir.to_string_lossy());

@@ -3,7 +3,7 @@
 import os
 
 # Longer than the ranks take to meet on a busy machine.
-TIMEOUT = os.environ.get("HANG_TIMEOUT_S", "6")
+TIMEOUT = os.environ.get("HANG_TIMEOUT_S", "8")
 
 
 def hang(job, ranks, *arguments):
@@ -45,6 +45,7 @@ def test_a_loader_that_blocks(job):
         f"a worker process of rank 2 is in read_shard, {job.place('train.py', 'loader')}"
         in job.printed
     )
+    assert "next: find what keeps rank 2 in read_shard" in job.printed
     job.command("collscope", "report", job.records, "--html", "page.html")
     assert (
         "<summary>a worker process of rank 2 is in read_shard"

@@ -28,6 +28,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 def test_the_wheel_has_every_part_and_needs_no_pytorch(job):
     paths = json.loads(job.command("collscope", "paths", "--json"))
+    paths = {name: path for name, path in paths.items() if not isinstance(path, int)}
     package = Path(collscope.__file__).resolve().parent
     assert all(package in Path(path).parents and Path(path).exists() for path in paths.values())
     assert (package / "py.typed").exists() and importlib.util.find_spec("torch") is None
@@ -74,3 +75,22 @@ def test_attach_and_dump_without_run_and_without_ptrace(job):
     assert job.analyze()["stacks"][0]["frames"][0]["function"] == "wait_here"
     process.communicate("\n")
     assert process.returncode == 0 and len(job.ops(0)) == 1
+
+
+def test_a_launchers_sigterm_saves_the_stack_and_still_ends_the_rank(job):
+    script = f"{ONE_RANK}\nimport os\ndef stuck():\n  os.kill(os.getpid(), 15)\n  input()\nstuck()"
+    process = job.start(*job.profiled(job.python, "-c", script))
+    assert process.wait() in (-15, 128 + 15)
+    process.communicate()
+    assert job.analyze()["stacks"][0]["frames"][0]["function"] == "stuck"
+
+
+def test_the_nccl_plugins_op_gets_the_python_calls_names(job):
+    job.command(
+        sys.executable, Path(__file__).parent / "jobs/nccl.py", COLLSCOPE_DIR=str(job.records)
+    )
+    fields = ("library", "comm_name", "step", "tag", "call_site")
+    assert [tuple(map(op.get, fields)) for op in job.ops(5)] == [
+        ("nccl", "dp", 7, "eval", job.place("nccl.py", "call")),
+        ("nccl", "dp", 7, None, None),
+    ]

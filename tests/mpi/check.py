@@ -170,6 +170,8 @@ def missed_collective(setup: Setup) -> None:
     run = setup.profile(job, "--timeout", "3s", "--abort-on-hang", status=1)
     assert (run.verdict["verdict"], run.verdict["culprits"]) == ("missing_rank", [1]), run.verdict
     assert "skip.c:9" in json.dumps(run.verdict), run.verdict
+    stacks = [(group["ranks"], group["frames"][0]["line"]) for group in run.verdict["stacks"]]
+    assert stacks == [([1], 7), ([0, 2], 9)], run.verdict
 
 
 def with_counting_tool(setup: Setup, *program: str) -> Command:

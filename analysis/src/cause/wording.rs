@@ -178,7 +178,7 @@ pub fn advice(found: &Explanation<'_>) -> &'static str {
             "check that /dev/shm is not full, and that no mapped file was truncated"
         }
         (_, ObservationKind::Signal(4..=8 | 11)) => {
-            "get its stack: run again with PYTHONFAULTHANDLER=1 for Python, or with `ulimit -c unlimited` and open the core in gdb"
+            "read its stack; if none was saved, run again with PYTHONFAULTHANDLER=1 for Python, or with `ulimit -c unlimited` and open the core in gdb"
         }
         (CauseKind::Signal, _) => {
             "find what sent the signal: a user, a closed terminal, a timeout, or the eviction of a pod"

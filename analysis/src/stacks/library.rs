@@ -71,18 +71,12 @@ pub(super) fn is_library(frame: &StackFrame) -> bool {
         || ["/rustc/", "/usr/include/"].iter().any(|start| frame.frame.file.starts_with(start))
 }
 
-/// A stack without the interpreter's own machine code, and without the frames that a forked worker
-/// inherited from its parent.
+/// A stack without the frames that started a worker, or that it inherited from its parent.
 pub(super) fn relevant(stack: &Stack) -> Vec<&StackFrame> {
-    let (native, python): (Vec<_>, Vec<_>) =
-        stack.frames.iter().partition(|frame| frame.address.is_some());
-    let is_interpreter = |frame: &StackFrame| {
-        let name = frame.address.as_ref().map_or("", |address| file_name(&address.module));
-        !python.is_empty() && name.trim_start_matches("lib").starts_with("python")
+    let is_start = |frame: &StackFrame| {
+        let starters = ["multiprocessing/process.py", "<string>"];
+        stack.role == ThreadRole::Worker
+            && starters.iter().any(|end| frame.frame.file.ends_with(end))
     };
-    let is_inherited = |frame: &StackFrame| {
-        stack.role == ThreadRole::Worker && frame.frame.file.ends_with("multiprocessing/process.py")
-    };
-    let native = native.into_iter().take_while(|frame| !is_interpreter(frame));
-    native.chain(python.iter().copied().take_while(|frame| !is_inherited(frame))).collect()
+    stack.frames.iter().take_while(|frame| !is_start(frame)).collect()
 }

@@ -84,6 +84,19 @@ pub fn group(job: &Job, culprits: &[u32]) -> StackGroups {
     StackGroups(groups)
 }
 
+/// The line of the user's that all of these ranks are on, and no other rank. A worker's says more
+/// than that of the thread which waits for it.
+pub fn shared_line(job: &Job, ranks: &[u32]) -> Option<GroupFrame> {
+    let groups = group(job, ranks).0.into_iter();
+    let own =
+        groups.filter(|group| group.ranks == ranks && !group.outdated && group.has_user_frames());
+    let own: Vec<StackGroup> = own.collect();
+    let of = |role| own.iter().find(|group| group.role == role);
+    let main = of(ThreadRole::Main)?;
+    let is_loading = main.frames.iter().any(|frame| frame.file.ends_with("/dataloader.py"));
+    of(ThreadRole::Worker).filter(|_| is_loading).unwrap_or(main).frames.first().cloned()
+}
+
 /// What two stacks must share to be in the same place.
 ///
 /// A rank that waits in a library spins through many of its functions, so only the way in counts.

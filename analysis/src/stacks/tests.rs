@@ -33,7 +33,7 @@ fn waiting() -> Vec<StackFrame> {
 fn the_odd_rank_comes_first_with_the_users_frames_before_the_libraries() {
     let reading = vec![
         native("read", "/lib/libc.so.6", 1),
-        native("os_read", "/usr/bin/python3.11", 2),
+        native("ffi_call", "/lib/libffi.so.8", 2),
         python("read_shard", "data\x1b.py", 88),
         python("main", "train.py", 138),
     ];
@@ -82,6 +82,21 @@ fn only_a_worker_that_runs_the_users_code_is_printed() {
     let text = groups.to_string();
     assert!(text.contains(":\n  a worker process of rank 1 is in read_shard, data.py:88\n  ranks"));
     assert_eq!((groups.0.len(), text.matches("worker process").count()), (3, 1));
+}
+
+#[test]
+fn a_workers_line_stands_for_a_rank_that_waits_for_its_loader() {
+    let line = |library: &str| {
+        let main = vec![python("next", library, 1), python("main", "train.py", 138)];
+        let worker = vec![python("read_shard", "data.py", 88)];
+        let own = |rank| match rank {
+            1 => vec![(ThreadRole::Main, main.clone()), (ThreadRole::Worker, worker.clone())],
+            _ => vec![(ThreadRole::Main, waiting())],
+        };
+        shared_line(&job(own, 3), &[1]).unwrap().to_string()
+    };
+    assert_eq!(line("/site-packages/torch/utils/data/dataloader.py"), "read_shard, data.py:88");
+    assert_eq!(line(TORCH), "main, train.py:138");
 }
 
 #[test]

@@ -42,13 +42,15 @@ impl StackGroup {
         format!("{who} {verb} in {place}{when}")
     }
 
-    /// Of the library code that the first frame has called: the innermost Python frames, and both
-    /// ends of the machine code.
+    /// Of the library code that the first frame has called: the innermost frames and, in a native
+    /// program, the way in.
     fn inner_frames(&self) -> Vec<&GroupFrame> {
         let called_by = self.frames.first().filter(|first| !first.library).map(|first| first.depth);
         let inner = self.frames.iter().skip(1).filter(|f| called_by.is_none_or(|at| f.depth < at));
         let (mut native, mut python): (Vec<_>, Vec<_>) = inner.partition(|frame| frame.native);
-        if native.len() > 2 {
+        if self.frames.iter().any(|frame| !frame.native) {
+            native.truncate(1);
+        } else if native.len() > 2 {
             native.drain(1..native.len() - 1);
         }
         python.truncate(PYTHON_LIBRARY_FRAMES_SHOWN);

@@ -13,7 +13,8 @@ use crate::Profiler;
 use crate::shared::Shared;
 use crate::stacks::Registers;
 
-const FATAL: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT];
+const FATAL: [c_int; 6] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT, libc::SIGTERM];
 /// How long a dying thread waits for its stack to be saved. It may hold a lock that this needs.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -39,20 +40,28 @@ pub fn keep_last_words(profiler: &Profiler) {
     let Some(words) = section.and_then(LastWords::new) else { return };
     let own = Listener { pid: std::process::id(), shared, words, heard: AtomicBool::new(false) };
     LISTENER.store(Box::into_raw(Box::new(own)), Release);
-    // SAFETY: all zeros is a valid action, and the handler is safe in a signal.
-    let actions = |new: Option<&libc::sigaction>| unsafe {
-        FATAL.map(|signal| {
-            let mut old = std::mem::zeroed();
-            libc::sigaction(signal, new.map_or(std::ptr::null(), std::ptr::from_ref), &mut old);
-            old
-        })
+    let earlier = FATAL.map(action);
+    if EARLIER.set(earlier).is_err() {
+        return;
+    }
+    // A program that handles SIGTERM may go on for long, and must hear of it at once.
+    let is_fatal = |(signal, old): &(c_int, libc::sigaction)| {
+        *signal != libc::SIGTERM || old.sa_sigaction == libc::SIG_DFL
     };
-    if EARLIER.set(actions(None)).is_ok() {
-        // SAFETY: as above.
-        let mut ours: libc::sigaction = unsafe { std::mem::zeroed() };
+    for (signal, mut ours) in FATAL.into_iter().zip(earlier).filter(is_fatal) {
         ours.sa_sigaction = on_signal as *const () as usize;
         ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-        actions(Some(&ours));
+        // SAFETY: the handler has the type that the flags announce, and is safe in a signal.
+        unsafe { libc::sigaction(signal, &ours, std::ptr::null_mut()) };
+    }
+}
+
+fn action(signal: c_int) -> libc::sigaction {
+    // SAFETY: all zeros is a valid action, and the call only writes to it.
+    unsafe {
+        let mut current = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current);
+        current
     }
 }
 
@@ -65,11 +74,18 @@ pub fn note_exception(text: &str, file: &str, line: u32, function: &str) {
 }
 
 extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // An abort that follows a failed op is how libraries give up, and no cause.
-    let is_news =
-        |own: &&Listener| signal != libc::SIGABRT || !own.shared.files.had_trouble.load(Relaxed);
+    // The program has since chosen to handle SIGTERM, and is only being polite to earlier handlers.
+    if signal == libc::SIGTERM && action(signal).sa_sigaction != on_signal as *const () as usize {
+        return;
+    }
+    // After a failed op, these two are how libraries and launchers give up.
+    let is_sequel = [libc::SIGABRT, libc::SIGTERM].contains(&signal);
+    let is_news = |own: &&Listener| !is_sequel || !own.shared.files.had_trouble.load(Relaxed);
     if let Some(own) = listener().filter(is_news).filter(|own| !own.heard.swap(true, Relaxed)) {
-        own.words.set_signal(signal, unix_now_ns());
+        // A launcher's time limit is no fault of the rank's, but the last chance to see where it is.
+        if signal != libc::SIGTERM {
+            own.words.set_signal(signal, unix_now_ns());
+        }
         // SAFETY: the kernel passes the interrupted thread's context.
         let (thread, registers) =
             unsafe { (libc::syscall(libc::SYS_gettid), registers(&*context.cast())) };
@@ -91,7 +107,7 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut
             std::ptr::null_mut(),
         );
         // A fault comes again when its instruction does. A signal that was sent does not.
-        if info.as_ref().is_none_or(|info| info.si_code <= 0) {
+        if info.as_ref().is_none_or(|info| info.si_code <= 0) || signal == libc::SIGTERM {
             libc::raise(signal);
         }
     }

@@ -67,9 +67,9 @@ def _keep_from_the_compiler(trace_rules: ModuleType) -> None:
     try:
         for module in ("groups", "hooks", "dispatcher", "ops"):
             trace_rules.add(f"{__package__}.{module}")
+        _session.is_compiling = sys.modules["torch.compiler"].is_compiling
     except Exception as error:
         step_aside(error)
-    _session.is_compiling = sys.modules["torch.compiler"].is_compiling
 
 
 def _then_update(change: Callable[..., object], c10d: ModuleType) -> Callable[..., object]:

@@ -83,6 +83,8 @@ def pipeline(model):
 
 
 def main():
+    # It takes seconds, which would otherwise be a wait in the first collective.
+    __import__("torch._dynamo")
     dist.init_process_group(
         "gloo", timeout=timedelta(seconds=float(os.environ.get("GLOO_S", "300")))
     )

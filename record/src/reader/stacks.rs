@@ -8,8 +8,8 @@ use collscope_model::job::{
 
 use super::file::RecordFile;
 use crate::layout::{
-    CommHeader, Image, LastWords, Overlay, SavedStack, Section, StackKind, StackSection, Wire,
-    parse_site,
+    CommHeader, Image, LastWords, Overlay, SavedStack, Section, SiteName, StackKind, StackSection,
+    Wire, parse_site,
 };
 
 /// A process that lives this long after a fatal signal has handled it, as Java and Julia do.
@@ -49,12 +49,16 @@ pub(super) fn stacks(file: &RecordFile, own: Option<u64>, alone: bool) -> Option
     Some(Stacks { taken: Time::from_unix_ns(taken_ns)?, outdated, threads })
 }
 
-fn stack(role: ThreadRole, saved: &SavedStack, inner: Option<&SavedStack>) -> Stack {
-    let names = inner.iter().flat_map(|inner| &inner.frames).chain(&saved.frames);
-    let frames = names.map(|(text, line)| {
+/// `native` is the machine code of a Python thread. Only what the interpreter has called is kept.
+fn stack(role: ThreadRole, saved: &SavedStack, native: Option<&SavedStack>) -> Stack {
+    let frame = |(text, line): &SiteName| {
         let (frame, address) = parse_site(text, *line);
         StackFrame { frame, address: address.map(Arc::new) }
-    });
+    };
+    let is_interpreter =
+        |at: &StackFrame| at.frame.file.trim_start_matches("lib").starts_with("python");
+    let called = native.iter().flat_map(|native| &native.frames).map(frame);
+    let frames = called.take_while(|at| !is_interpreter(at)).chain(saved.frames.iter().map(frame));
     let thread = (!saved.name.is_empty()).then(|| saved.name.as_str().into());
     Stack { role, thread, frames: frames.collect() }
 }
@@ -81,9 +85,10 @@ pub(super) fn last_words(image: Image<'_>, rank: &Rank) -> Vec<Observation> {
         let lived_on = rank.as_of.map_or(0, |last| last.unix_ns().saturating_sub(unix_ns));
         lived_on > LONGEST_DEATH_NS || matches!(rank.liveness, Liveness::Alive | Liveness::Exited)
     };
-    let signal = last.signal().filter(|&(_, unix_ns)| !survived(unix_ns)).map(|(signal, unix_ns)| {
-        let text = format!("the process received the fatal signal {signal}");
-        observation(ObservationKind::Signal(signal), text, unix_ns)
-    });
+    let signal =
+        last.signal().filter(|&(_, unix_ns)| !survived(unix_ns)).map(|(signal, unix_ns)| {
+            let text = format!("the process received the fatal signal {signal}");
+            observation(ObservationKind::Signal(signal), text, unix_ns)
+        });
     exception.into_iter().chain(signal).collect()
 }

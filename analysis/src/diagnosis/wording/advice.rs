@@ -34,9 +34,12 @@ pub fn next_action(graph: &Graph, found: &Conclusion) -> Option<String> {
                 "find what made {who} leave early: a branch, a loop bound or an error in its log"
             )
         }
-        (Verdict::MissingRank, _) => {
-            format!("look at the stack and the log of {who}, to see what follows the last op")
-        }
+        (Verdict::MissingRank, _) => match crate::stacks::shared_line(matching.job, named) {
+            Some(line) => format!("find what keeps {who} in {line}"),
+            None => {
+                format!("look at the stack and the log of {who}, to see what follows the last op")
+            }
+        },
         (Verdict::Mismatch, _) => {
             "compare the calls above, and find what makes them depend on the rank".to_owned()
         }

@@ -49,12 +49,15 @@ def serve(way: str, folder: str, rows: int, parent: Connection) -> None:
         importlib.import_module("collscope").attach()
     dist, tensor = torch.distributed, torch.ones(4)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    cases = {
+    cases: dict[str, tuple[Callable[[], object], int]] = {
         "all_reduce": (lambda: dist.all_reduce(tensor), 200),
         "async all_reduce and wait": (lambda: dist.all_reduce(tensor, async_op=True).wait(), 200),
         f"tiny DDP step, {BUCKETS} buckets": (ddp_step(1), 10),
         f"30 ms DDP step, {BUCKETS} buckets": (ddp_step(rows), 1),
     }
+    if way == "collscope":
+        dist.barrier()
+        assert importlib.import_module("collscope").status()["records"] > 0
     parent.send(list(cases))
     while name := parent.recv():
         case, calls = cases[name]
@@ -83,19 +86,19 @@ def main() -> None:
     importlib.import_module("torch._dynamo")
     rows, context = rows_for_long_step(), multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
-        pipes = [context.Pipe() for _ in WAYS]
-        jobs = [
-            context.Process(target=serve, args=(way, folder, rows, far))
-            for way, (_, far) in zip(WAYS, pipes)
-        ]
-        for job in jobs:
-            job.start()
+        pipes, jobs = [], []
+        for way in WAYS:
+            near, far = context.Pipe()
+            jobs.append(context.Process(target=serve, args=(way, folder, rows, far), daemon=True))
+            jobs[-1].start()
+            far.close()
+            pipes.append(near)
         print(f"PyTorch {torch.__version__}; us, as the median (and quartiles) of {rounds} rounds")
-        names, *_ = [near.recv() for near, _ in pipes]
+        names, *_ = [near.recv() for near in pipes]
         for name in names:
             costs: list[list[float]] = [[] for _ in WAYS]
             for _ in range(rounds + 3):
-                for own, (near, _) in zip(costs, pipes):
+                for own, near in zip(costs, pipes):
                     near.send(name)
                     own.append(near.recv())
             line = f"{name:<28}{statistics.median(costs[0][3:]):9.1f}"
@@ -103,7 +106,7 @@ def main() -> None:
                 low, middle, high = statistics.quantiles([a - b for a, b in zip(own, costs[0])][3:])
                 line += f"   {way} {middle:+.1f} ({low:+.1f} to {high:+.1f})"
             print(line, flush=True)
-        for job, (near, _) in zip(jobs, pipes):
+        for job, near in zip(jobs, pipes):
             near.send("")
             job.join()
 
