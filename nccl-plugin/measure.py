@@ -103,9 +103,9 @@ def network(bench: Bench, rounds: int) -> None:
     """What one more step of a transfer adds: an op has four connections, of 16 or 80 steps."""
 
     def step_ns(plugin: Path, weight: int) -> float:
+        settings = {"network_events": "true", "sampling_weight": weight}
         few, many = (
-            bench.run(f"-k 8192 -x {steps} -b 8388608", plugin, network_events=1, sampling_weight=weight)
-            for steps in (16, 80)
+            bench.run(f"-k 8192 -x {steps} -b 8388608", plugin, **settings) for steps in (16, 80)
         )
         return (float(many["best_lap_ns"]) - float(few["best_lap_ns"])) / (4 * 64)
 
@@ -122,7 +122,7 @@ def churn(bench: Bench) -> None:
     for mode in ("mapped", "snapshot"):
         run = bench.run("-S reload -k 400 -x 2500", record_mode=mode)
         peak = int(run["peak_rss_kib"]) / 1024
-        bench.show(f"400 communicators in turn, {mode}", f"{peak:.1f} MiB", "under 16 MiB", peak < 16)
+        bench.show(f"400 communicators, {mode}", f"{peak:.1f} MiB", "under 16 MiB", peak < 16)
 
 
 def drops(bench: Bench) -> None:

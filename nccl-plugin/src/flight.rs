@@ -225,11 +225,15 @@ impl Flight {
     }
 
     pub fn phase_began(&mut self, serial: u64, id: u8, gpu_ns: u64) {
-        self.phase(serial, id).map(|phase| phase.0 = phase.0.min(gpu_ns));
+        if let Some((start, _)) = self.phase(serial, id) {
+            *start = gpu_ns.min(*start);
+        }
     }
 
     pub fn phase_ended(&mut self, serial: u64, id: u8, gpu_ns: u64) {
-        self.phase(serial, id).map(|phase| phase.1 = phase.1.max(gpu_ns));
+        if let Some((_, end)) = self.phase(serial, id) {
+            *end = gpu_ns.max(*end);
+        }
     }
 
     fn phase(&mut self, serial: u64, id: u8) -> Option<&mut (u64, u64)> {

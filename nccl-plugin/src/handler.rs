@@ -272,7 +272,9 @@ pub(crate) fn start(context: Handle, event: Event<'_>) -> Option<Handle> {
 
 #[inline(never)]
 fn unusual_call(context: Handle, call: &OpenCall) {
-    TABLE[context.cell()].tenant.lock().comm(context).map(|comm| comm.unusual_call(*call));
+    if let Some(comm) = TABLE[context.cell()].tenant.lock().comm(context) {
+        comm.unusual_call(*call);
+    }
 }
 
 /// The application has called `ncclGroupEnd`.

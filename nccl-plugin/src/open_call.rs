@@ -165,13 +165,18 @@ impl Provisional {
         self.recorded.as_ref().is_some_and(|(op, _)| op.result() == Some(WorkResult::Timeout))
     }
 
+    #[cold]
     pub fn withdraw(&mut self) {
-        self.recorded.take().map(|(op, _)| op.withdraw());
+        if let Some((op, _)) = self.recorded.take() {
+            op.withdraw();
+        }
     }
 
     /// Leaves it in the record for good.
     pub fn keep(self) {
-        self.recorded.map(|(op, _)| op.abandon());
+        if let Some((op, _)) = self.recorded {
+            op.abandon();
+        }
     }
 }
 

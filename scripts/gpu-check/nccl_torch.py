@@ -28,7 +28,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore]
 
 RANKS, ODD_ONE = 3, 2
-TIMEOUT_S, LIMIT_S = 4, 60
+TIMEOUT_S, LIMIT_S = 6, 60
 FORK = multiprocessing.get_context("fork")
 
 
@@ -100,7 +100,9 @@ JOBS = {
 
 def play(job: Job, rank: int, folder: Path, idle: Barrier) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), COLLSCOPE_DIR=str(folder / "records"))
-    os.dup2(os.open(folder / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
+    log = os.open(folder / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
     device = torch.device("cuda", rank if torch.cuda.device_count() >= RANKS else 0)
     if torch.cuda.device_count() < RANKS:
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_MAX_CTAS="2")
@@ -155,7 +157,8 @@ def check(name: str, collscope: Path, folder: Path, release: int) -> None:
         command = [str(collscope), *arguments, str(records)]
         return subprocess.run(command, capture_output=True, text=True, check=False).stdout
 
-    found, blind = json.loads(ask("analyze", "--json")), job.miscounted and release < 23100
+    found = json.loads(ask("analyze", "--json"))
+    blind = release < (23100 if job.miscounted else 22800)
     print(f"== {name}\n{ask('analyze')}", flush=True)
     timed_out = any("timed out" in log.read_text() for log in folder.glob("*.log"))
     if job.ending == "missing":

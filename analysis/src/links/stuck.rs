@@ -205,8 +205,7 @@ fn idle_gpus(job: &Job, comm: CommId, connections: &[Connection]) -> Stop {
         let chosen = waits.iter().filter(|(_, channels)| is(channels));
         chosen.filter_map(|(node, _)| Some(sorted(ranks.get(node)?.iter().copied()))).collect()
     };
-    // A GPU that has stopped has done so on every channel. One kernel's channels run apart, but
-    // one of them may also have finished all that shows here, and wait inside its node.
+    // A GPU that has stopped has done so on every channel.
     let is_free = |waits: &Waits<'_>| !waits.is_backed_up && waits.starved_by.is_empty();
     let idle = those(&|channels| channels.values().all(is_free));
     let is_end = |waits: &Waits<'_>| {
