@@ -81,7 +81,8 @@ pub fn of(graph: &Graph) -> Outlook {
         ids.filter(move |&id| bounds.issued[id].max < most).map(|id| matching.participants[id].rank)
     }));
     let timed = |rank: &Rank| rank.ops.last().is_none_or(|op| op.end.is_some());
-    let unseen = graph.ranks.states.iter().any(|state| state.may_wait_unseen);
+    let unseen = graph.ranks.states.iter().any(|state| state.may_wait_unseen)
+        || ranks.iter().any(ends_unwatched);
     match unmatched(graph) {
         Some(outlook) => outlook,
         None if !failed.is_empty() => Outlook::Failed(failed),
@@ -99,6 +100,15 @@ pub fn of(graph: &Graph) -> Outlook {
         }
         None => Outlook::Finished,
     }
+}
+
+/// Whether one of the rank's open communicators ends in an op that the NCCL plugin could not watch.
+/// That op may hang on its own stream while later ones on other communicators finish.
+fn ends_unwatched(rank: &Rank) -> bool {
+    let members = rank.members.iter().zip(0..);
+    members.filter(|(member, _)| member.unwatched.is_some() && !member.closed).any(|(_, index)| {
+        rank.ops.iter().rfind(|op| op.member == index).is_some_and(|op| op.state.is_unreported())
+    })
 }
 
 /// Why the ranks' calls could not be compared at all, if so.

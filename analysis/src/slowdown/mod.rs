@@ -36,6 +36,8 @@ mod timeline;
 
 use std::ops::Range;
 
+use collscope_model::job::Unwatched;
+
 pub use culprits::{Culprit, Kind};
 pub use findings::Saving;
 pub use losses::{Loss, Pattern};
@@ -131,6 +133,11 @@ impl Timing {
     fn explain(&mut self, study: &Study) {
         let Study { lines, steps, roles, table, arrivals, .. } = study;
         if steps.ranks.len() < 2 || table.columns.is_empty() || !arrivals.any_shared() {
+            return;
+        }
+        // A wait inside an op that was not timed would pass for the rank's own work.
+        let mut members = study.matching.job.ranks().iter().flat_map(|rank| &rank.members);
+        if members.any(|member| member.unwatched > Some(Unwatched::LeftAtOnce)) {
             return;
         }
         let window = &steps.window;

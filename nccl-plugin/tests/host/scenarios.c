@@ -74,6 +74,20 @@ static void comms(void) {
   finalize(all.context);
 }
 
+/* Before 2.31, the ops of one communicator cannot be watched after its send to self. Another
+ * communicator's op comes last. */
+static void half_watched(void) {
+  Comm experts = open_comm(0x100, "experts", ranks, rank), all = world();
+  for (long step = 0; step < ops; step++) {
+    Task to_self[] = {transfer_with(&experts, "Send", rank, 8), transfer_with(&experts, "Recv", rank, 8)};
+    enqueue(to_self, 2);
+    run_one(collective(&all, "AllReduce", 64));
+  }
+  linger();
+  finalize(experts.context);
+  finalize(all.context);
+}
+
 /* The handles of ended ops and of a destroyed communicator are used again, while the one op of the
  * communicator that came after it stays unfinished. */
 static void stale(void) {
@@ -318,7 +332,7 @@ void play(const char *name) {
       {"graph", graph}, {"ring", ring},   {"head-to-head", head_to_head}, {"comms", comms},
       {"stale", stale}, {"lossy", lossy}, {"flood", flood},               {"threads", threads},
       {"chaos", chaos}, {"reload", reload}, {"forks", forks},               {"overlap", overlap},
-      {"network", network}};
+      {"network", network}, {"half-watched", half_watched}};
   enum { COUNT = sizeof all / sizeof *all };
   for (int i = 0; i < COUNT; i++) {
     if (strcmp(name, all[i].name)) continue;

@@ -118,6 +118,19 @@ fn an_idle_jobs_last_transfers_end_without_finalize() {
 }
 
 #[test]
+fn a_watched_communicator_does_not_vouch_for_an_unwatched_one() {
+    let job = Run::new().ranks("-v 6 -S half-watched -k 5 -e", (0, ""));
+    assert_verdict(&job, Verdict::Inconclusive, &[]);
+    assert!(diagnose(&job).to_string().contains("use NCCL 2.31"));
+}
+
+#[test]
+fn a_rank_that_may_have_waited_in_unwatched_ops_is_no_straggler() {
+    let job = Run::new().ranks("-v 6 -S half-watched -k 3000", (3, "-a 44000"));
+    assert_verdict(&job, Verdict::Healthy, &[]);
+}
+
+#[test]
 fn enqueues_alone_are_neither_hung_nor_healthy() {
     for version in VERSIONS {
         let run = Run::new().with("COLLSCOPE_KERNEL_EVENTS", "false");

@@ -37,21 +37,16 @@ static void state(void *handle, int s, uint64_t *arg) { if (handle) plugin->stat
 
 /* ---- Time ---- */
 
-static uint64_t now_ns(void) {
-  struct timespec t;
-  clock_gettime(CLOCK_MONOTONIC, &t);
-  return t.tv_sec * 1000000000ull + t.tv_nsec;
-}
+/* The GPU's clock counts only the scripted pauses, so that a busy machine makes no rank late. */
+static uint64_t scripted_ns;
 
-static void sleep_until(uint64_t ns) {
-  struct timespec t = {ns / 1000000000, ns % 1000000000};
-  while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &t, NULL)) {}
+void pause_for(uint64_t ns) {
+  scripted_ns += ns;
+  for (struct timespec t = {ns / 1000000000, ns % 1000000000}; nanosleep(&t, &t);) {}
 }
-
-void pause_for(uint64_t ns) { sleep_until(now_ns() + ns); }
 
 /* Each GPU's clock has an offset of its own. */
-static uint64_t gpu_time(uint64_t host_ns) { return 1790000000000000000u + rank * 37000000000u + host_ns; }
+static uint64_t gpu_time(uint64_t ns) { return 1790000000000000000u + rank * 37000000000u + ns; }
 
 void idle(void) {
   if (write(STDOUT_FILENO, "idle\n", 5) < 0) die("cannot write");
@@ -242,7 +237,7 @@ void launch(Plan *p) {
 void return_from(Plan *p) { stop(p->api); }
 
 /* Stamps the plan's work items on these channels. A channel's items begin and end as one batch. */
-static void stamp(const Plan *p, unsigned channels, bool end, uint64_t host_ns) {
+static void stamp(const Plan *p, unsigned channels, bool end, uint64_t ns) {
   if (is_unreported(p) || (p->symmetric && (p->captured || !(p->tasks[0].mask & KERNEL_CH)))) return;
   for (int c = 0; c < CHANNELS; c++) {
     Counter *counter = &counters[p->symmetric][c];
@@ -252,7 +247,7 @@ static void stamp(const Plan *p, unsigned channels, bool end, uint64_t host_ns) 
       if (runs_as_allgatherv(p, &p->tasks[i])) continue;
       count++;
       if (p->tasks[i].mask & KERNEL_CH)
-        (end ? counter->ended : counter->began)[count % SLOTS] = (Stamp){count, gpu_time(host_ns)};
+        (end ? counter->ended : counter->began)[count % SLOTS] = (Stamp){count, gpu_time(ns)};
     }
     if (end) counter->on_gpu = count;
   }
@@ -267,10 +262,10 @@ void execute(const Plan *p, unsigned silent, uint64_t waiting_ns) {
     if (is_transfer(t) ? silent >> t->peer & 1 : silent) stuck |= channels_of(t);
   }
   poll_counters(); /* the host looks before the kernel has begun */
-  uint64_t began = now_ns();
+  uint64_t began = scripted_ns;
   stamp(p, ~0u, false, began);
   poll_counters();
-  sleep_until(began + running_ns);
+  pause_for(running_ns);
   stamp(p, ~stuck, true, began + running_ns);
   poll_counters();
   if (stuck) wait_to_be_killed();
