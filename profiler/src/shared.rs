@@ -117,7 +117,10 @@ impl Shared {
         self.files.make_room();
         // The watchdog would let go of destroyed communicators only at its next look.
         self.watches.lock().retain(|watch| !watch.is_over());
-        if let Some(section) = self.recorder.store.comm_section(words, hole) {
+        // With snapshots a destroyed communicator stays in the job's memory, not in the page cache.
+        let most_retired =
+            if self.recorder.snapshot_path.is_some() { (4 << 20) / 8 } else { usize::MAX };
+        if let Some(section) = self.recorder.store.comm_section(words, hole, most_retired) {
             return Some((section, None));
         }
         self.files.make_room();

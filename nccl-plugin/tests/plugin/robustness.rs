@@ -104,6 +104,16 @@ fn reloading_leaks_nothing_and_keeps_one_record() {
 }
 
 #[test]
+fn destroyed_communicators_give_their_memory_back_in_a_record_that_is_not_mapped() {
+    let run = Run::new().with("COLLSCOPE_RECORD_MODE", "snapshot");
+    // The second half's 20 communicators fill 256 KiB of ring each.
+    let more_kib =
+        run.host("COLLSCOPE_SAMPLING_WEIGHT=0 -S reload -k 40 -x 2048").number("more_kib");
+    assert!(more_kib < 2560, "{more_kib} KiB more");
+    assert_eq!(total(&run.only_rank(), |row| row.ops), 40 * 2049);
+}
+
+#[test]
 fn a_forked_child_keeps_out_of_its_parents_record() {
     let run = Run::new();
     run.host("-S forks");

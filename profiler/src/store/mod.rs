@@ -226,17 +226,23 @@ impl Store {
     }
 
     /// A section for a communicator. Destroyed ones give way once they fill an eighth of the record,
-    /// or half if no two are alike, and whenever there is no other room.
-    pub fn comm_section(&self, words: usize, hole: Range<usize>) -> Option<&'static [AtomicU64]> {
+    /// or half if no two are alike, and whenever there is no other room. Those that are alike also
+    /// give way once they fill `most_retired` words.
+    pub fn comm_section(
+        &self,
+        words: usize,
+        hole: Range<usize>,
+        most_retired: usize,
+    ) -> Option<&'static [AtomicU64]> {
         let eighth = self.words.len() / 8;
-        let eighths_retired = self.retired.lock().words / eighth;
+        let retired = self.retired.lock().words;
         // The last eighth is left to the histograms.
         let fits = self.space.lock().used + words <= 7 * eighth;
         let add = || self.add_sparse_section(Section::Comm, words, hole.clone());
         let reuse = |heir| self.reuse(words, &hole, heir);
-        let early = match eighths_retired {
-            0 => None,
-            1..4 => reuse(Heir::Alike),
+        let early = match retired / eighth {
+            0 if retired < most_retired => None,
+            0..4 => reuse(Heir::Alike),
             _ => reuse(Heir::OfSameLibrary),
         };
         early
