@@ -43,13 +43,13 @@ mkdir own
 "${second_host[@]}" mount -t tmpfs tmpfs "$work/own"
 
 echo "Without a shared folder, run outside mpirun gets the other host's ranks from the console"
-timeout 60 "$collscope" run --out own/outside --timeout 4s --abort-on-hang -- "${mpirun[@]}" ./job skip </dev/null 2>log || true
+timeout 60 "$collscope" run --out own/outside --timeout 6s --abort-on-hang -- "${mpirun[@]}" ./job skip </dev/null 2>log || true
 grep -q '^missing_rank: rank 3 ' log || { cat log && exit 1; }
 
 for case in skip:missing_rank freeze:dead_rank mismatch:mismatch; do
     fault=${case%:*}
     echo "Without a shared folder, the ranks' lines alone give the verdict: $case"
-    "${mpirun[@]}" "$collscope" run --out "own/$fault" --timeout 4s -- ./job "$fault" </dev/null 2>log &
+    "${mpirun[@]}" "$collscope" run --out "own/$fault" --timeout 6s -- ./job "$fault" </dev/null 2>log &
     for _ in {1..600}; do
         (($(grep -o 'collscope-position rank=. state=[tis]' log | cut -d' ' -f2 | sort -u | wc -l) == 4)) && break
         sleep 0.1

@@ -18,6 +18,7 @@ const ENTRY_SHIFT: u32 = 2;
 const TABLE_SHIFT: u32 = ENTRY_SHIFT + 24;
 const USES_SHIFT: u32 = TABLE_SHIFT + 14;
 const MOST_TABLES: usize = 1 << (USES_SHIFT - TABLE_SHIFT);
+const OP_WORDS: usize = size_of::<ActiveOp>() / size_of::<usize>();
 
 static TABLES: [Table; MOST_TABLES] =
     [const { Table { entries: OnceLock::new(), is_taken: AtomicBool::new(false) } }; MOST_TABLES];
@@ -86,7 +87,7 @@ impl Drop for Handles {
 #[inline(always)]
 fn entry_of(handle: u64) -> Option<&'static Entry> {
     let table = TABLES[(handle >> TABLE_SHIFT) as usize % MOST_TABLES].entries.get()?;
-    let entry = table.get((handle % (1 << TABLE_SHIFT) >> ENTRY_SHIFT) as usize)?;
+    let entry = table.get(((handle % (1 << TABLE_SHIFT)) >> ENTRY_SHIFT) as usize)?;
     (handle & LIVE != 0 && entry.handle.load(Acquire) == handle).then_some(entry)
 }
 
@@ -103,8 +104,13 @@ pub unsafe fn with_op<T>(handle: u64, call: impl FnOnce(&mut ActiveOp) -> T) -> 
 #[inline(always)]
 pub unsafe fn take_op(handle: u64) -> Option<ActiveOp> {
     let entry = entry_of(handle)?;
-    // SAFETY: a live entry holds an op, and is not live afterwards.
-    let op = unsafe { (*entry.op.get()).assume_init_read() };
+    // Word by word, as it was written: a wider load would stall until both its stores are done.
+    let words = entry.op.get().cast::<MaybeUninit<usize>>();
+    // SAFETY: a live entry holds an op, which is this many words, and is not live afterwards.
+    let op = unsafe {
+        let words = std::array::from_fn(|at| words.add(at).read_volatile());
+        std::mem::transmute::<[MaybeUninit<usize>; OP_WORDS], ActiveOp>(words)
+    };
     entry.handle.store(handle & !LIVE, Release);
     Some(op)
 }

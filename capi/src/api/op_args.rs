@@ -68,13 +68,21 @@ pub struct collscope_op_args {
 // GCC zeroes a larger struct with `rep stos`, which takes half as long as the whole op.
 const _: () = assert!(size_of::<collscope_op_args>() <= 80);
 
+/// Zero only if the field is. The caller has just zeroed the struct with stores that may split the
+/// field, and one load across two stores would stall until both have reached the cache.
+#[inline(always)]
+fn set_bits<T>(field: &T) -> u32 {
+    let halves = std::ptr::from_ref(field).cast::<u32>();
+    // SAFETY: the fields given here are integers or pointers, of 4 or 8 bytes.
+    (0..size_of::<T>() / 4).fold(0, |bits, at| bits | unsafe { halves.add(at).read_volatile() })
+}
+
 impl collscope_op_args {
-    /// Whether [`common_op`](Self::common_op) covers it.
+    /// Whether [`common_op`](Self::common_op) covers it, unless it is an all-to-all-v.
     #[inline(always)]
     pub fn is_common(&self) -> bool {
-        let pointers = self.send_counts.addr() | self.group.addr();
-        let flags = self.flags & !COLLSCOPE_OP_HAS_OP_COUNT;
-        u64::from(flags) | u64::from(self.timeout_ms) | self.issued_at_ns | pointers as u64 == 0
+        let flags = u32::from(self.flags & !COLLSCOPE_OP_HAS_OP_COUNT);
+        flags | self.timeout_ms | set_bits(&self.issued_at_ns) | set_bits(&self.group) == 0
     }
 
     #[inline(always)]

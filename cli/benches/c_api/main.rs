@@ -4,12 +4,11 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::hint::black_box;
 use std::path::Path;
 use std::process::Command;
-use std::time::Instant;
 
 use collscope_profiler::{CommInfo, Communicator, Config, DType, Label, Op, Profiler, ReduceOp};
 
-const ROUNDS: usize = 201;
-const OPS: u64 = 50_000;
+const ROUNDS: usize = 501;
+const OPS: u64 = 20_000;
 
 type NewComm = unsafe extern "C" fn(*const c_char, u64, i64) -> *mut c_void;
 type RunOps = unsafe extern "C" fn(*mut c_void, u64) -> u64;
@@ -45,10 +44,17 @@ fn rust_ops(comm: &Communicator, ring: Label) {
     }
 }
 
+/// By this thread's CPU time, which leaves out other processes.
 fn ns_per_op(ops: impl FnOnce()) -> f64 {
-    let start = Instant::now();
+    let now = || {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the pointer is to a local.
+        unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+        time.tv_sec as f64 * 1e9 + time.tv_nsec as f64
+    };
+    let start = now();
     ops();
-    start.elapsed().as_nanos() as f64 / OPS as f64
+    (now() - start) / OPS as f64
 }
 
 fn main() {
@@ -56,11 +62,13 @@ fn main() {
         return;
     }
     // Not the temporary folder, which may be in memory.
-    let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (new_comm, run_ops) = c_side(scratch.path());
-    let dir = CString::new(format!("dir={}", scratch.path().display())).unwrap();
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c_api");
+    let _ = std::fs::remove_dir_all(&scratch);
+    std::fs::create_dir_all(&scratch).unwrap();
+    let (new_comm, run_ops) = c_side(&scratch);
+    let dir = CString::new(format!("dir={}", scratch.display())).unwrap();
     let mut config = Config::default();
-    config.dir = Some(scratch.path().to_owned());
+    config.dir = Some(scratch);
     let (profiler, ring) = (Profiler::new(config), Label::new("ring"));
 
     println!("case      Rust ns  C ns  C/Rust   medians of {ROUNDS} interleaved rounds");

@@ -98,7 +98,9 @@ fn fault(folder: &Folder, job: &Job, ending: &Ending) -> Option<Diagnosis> {
     // A launcher stops the other ranks when one has failed.
     let failed_first = diagnosis.cause.is_some() && !diagnosis.culprits.is_empty();
     let counts = had_waited || (failed_first && folder.launcher.is_some());
-    (diagnosis.verdict.is_fault() && counts).then_some(diagnosis)
+    // A lone process has said for itself why it failed.
+    let has_ranks = !job.ranks().is_empty() || !diagnosis.culprits.is_empty();
+    (diagnosis.verdict.is_fault() && counts && has_ranks).then_some(diagnosis)
 }
 
 /// The verdict as `analyze` gives it, unless it rests on records that may only be on other hosts.

@@ -57,7 +57,7 @@ impl Importer for Logs<'_> {
 
     /// A log on a network file system may have holes, so a few NULs do not make a file binary.
     fn detect(&self, head: &[u8]) -> bool {
-        let marks = ["NCCL", "Traceback (most recent call last):\n", "(exitcode: "];
+        let marks = ["NCCL", POSITION, "Traceback (most recent call last):\n", "(exitcode: "];
         !head.contains(&0) || marks.iter().any(|mark| memmem::find(head, mark.as_bytes()).is_some())
     }
 
