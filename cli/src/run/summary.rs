@@ -49,7 +49,10 @@ pub fn print(
         return printed.into_iter().for_each(|_| say(&where_to_look));
     }
     if !folder.is_first() {
-        return has_failed.then(|| say(&where_to_look)).unwrap_or_default();
+        if has_failed {
+            say(&where_to_look);
+        }
+        return;
     }
 
     let own = folder.own_processes();

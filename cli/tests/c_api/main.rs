@@ -21,7 +21,11 @@ fn run_cases(program: &str) {
         assert!(output.status.success() && !said.contains("a bug"), "{case:?}: {said}");
         String::from_utf8(output.stdout).unwrap()
     };
-    assert_ne!(run(None).lines().map(|case| run(Some(case))).count(), 0);
+    let cases = run(None);
+    assert!(!cases.is_empty());
+    for case in cases.lines() {
+        run(Some(case));
+    }
 }
 
 #[test]
