@@ -126,10 +126,14 @@ fn proven_issued(matching: &Matching, participant: &Participant) -> u64 {
     if let Some(entry) = participant.entries.iter().rfind(proves) {
         return entry.position.saturating_add(1);
     }
-    let only_counted = participant.history != History::Whole
-        && !matching.sequences[participant.sequence].is_transfer()
-        && participant.entries.iter().all(|entry| !participant.op(entry).state.is_complete());
-    if only_counted { participant.completed } else { 0 }
+    if participant.history == History::Whole
+        || matching.sequences[participant.sequence].is_transfer()
+    {
+        return 0;
+    }
+    // What is left is the counter, up to the finished ops that are listed and prove nothing.
+    let listed = participant.entries.iter().find(|entry| participant.op(entry).state.is_complete());
+    listed.map_or(participant.completed, |entry| entry.position)
 }
 
 fn currency(matching: &Matching, timeline: &Timeline) -> Vec<Currency> {
