@@ -6,39 +6,9 @@ use collscope_profiler::{ActiveOp, CallSite, DType, Label, Op, OpKind};
 
 use crate::call::Call;
 use crate::comms::Comm;
-use crate::functions::Action;
+use crate::functions::{Action, Collective};
 use crate::requests::{Pending, Persistent};
 use crate::wrapper::{Wrapper, end};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Collective {
-    Barrier,
-    Broadcast,
-    Reduce,
-    AllReduce,
-    ReduceScatterBlock,
-    ReduceScatter,
-    Scan,
-    Gather,
-    GatherV,
-    Scatter,
-    ScatterV,
-    AllGather,
-    AllGatherV,
-    AllToAll,
-    AllToAllV,
-    AllToAllW,
-    Neighbor,
-}
-
-impl Collective {
-    pub fn is_named_by_its_kind(self) -> bool {
-        use Collective::*;
-        let is_variant =
-            matches!(self, ReduceScatterBlock | GatherV | ScatterV | AllGatherV | AllToAllW);
-        !is_variant && !matches!(self, Scan | Neighbor)
-    }
-}
 
 /// The commonest collective has a copy of the op's path to itself.
 pub(crate) extern "C-unwind" fn allreduce(wrapper: &Wrapper, call: Call) -> c_int {

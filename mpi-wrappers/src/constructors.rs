@@ -9,21 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::call::Call;
 use crate::comms::{Comm, Members, id_from};
-use crate::functions::{Action, Form};
+use crate::functions::{Action, Constructor, Form};
 use crate::requests::Pending;
 use crate::wrapper::{Wrapper, end};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Constructor {
-    /// It has the parent's members.
-    Duplicate,
-    /// All of the parent's ranks make the call.
-    FromParent,
-    /// Only the new members do, with a tag.
-    FromGroup,
-    /// Two groups do, each on a parent of its own.
-    BetweenGroups,
-}
 
 pub(crate) extern "C-unwind" fn construct(wrapper: &Wrapper, call: Call) -> c_int {
     let (mpi, function) = (wrapper.mpi, wrapper.function);

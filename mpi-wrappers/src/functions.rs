@@ -2,10 +2,6 @@
 
 use collscope_profiler::OpKind;
 
-use crate::collectives::Collective;
-use crate::constructors::Constructor;
-use crate::waits::Completes;
-
 /// When the op that a call describes runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
@@ -13,6 +9,61 @@ pub(crate) enum Form {
     Nonblocking,
     /// At each `MPI_Start`.
     Persistent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Collective {
+    Barrier,
+    Broadcast,
+    Reduce,
+    AllReduce,
+    ReduceScatterBlock,
+    ReduceScatter,
+    Scan,
+    Gather,
+    GatherV,
+    Scatter,
+    ScatterV,
+    AllGather,
+    AllGatherV,
+    AllToAll,
+    AllToAllV,
+    AllToAllW,
+    Neighbor,
+}
+
+impl Collective {
+    pub fn is_named_by_its_kind(self) -> bool {
+        use Collective::*;
+        let is_variant =
+            matches!(self, ReduceScatterBlock | GatherV | ScatterV | AllGatherV | AllToAllW);
+        !is_variant && !matches!(self, Scan | Neighbor)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Constructor {
+    /// It has the parent's members.
+    Duplicate,
+    /// All of the parent's ranks make the call.
+    FromParent,
+    /// Only the new members do, with a tag.
+    FromGroup,
+    /// Two groups do, each on a parent of its own.
+    BetweenGroups,
+}
+
+/// Which of its requests a wait or a test completes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Completes {
+    /// `(request, [flag], status)`
+    One,
+    /// `(count, requests, [flag], statuses)`
+    All,
+    /// `(count, requests, index, [flag], status)`
+    Any,
+    /// `(count, requests, how many, indices, statuses)`
+    Some,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

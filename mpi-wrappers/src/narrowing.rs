@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::abi::{ERR_COUNT, Handle};
 use crate::call::Call;
 use crate::functions::{Form, Function};
+use crate::handlers::new_wrapper;
 use crate::library::Library;
 use crate::wrapper::{Entry, Handler, Wrapper};
 
@@ -37,7 +38,7 @@ pub(crate) fn stand_in(library: &'static Library, name: &str) -> Option<*const E
     let function = Function::parse(name)?;
     let ordinary = name.trim_end_matches("_c").trim_end_matches("_with_info");
     let real = ["PMPI", "PMPIX"].iter().find_map(|it| library.symbol(&format!("{it}_{ordinary}")));
-    let wrapper = real.and_then(|real| Wrapper::new(library, ordinary, real));
+    let wrapper = real.and_then(|real| new_wrapper(library, ordinary, real));
     let (real, kept) = (real.unwrap_or(0), Mutex::default());
     // SAFETY: a stand-in starts with its handler.
     Some(unsafe {

@@ -7,26 +7,13 @@ use smallvec::SmallVec;
 
 use crate::abi::{Handle, StatusBuffer};
 use crate::call::Call;
-use crate::functions::Action;
+use crate::functions::{Action, Completes};
 use crate::requests::{Ending, Request};
 use crate::transfers::want_status;
 use crate::wrapper::Wrapper;
 
 /// Up to this many requests in a call need no allocation.
 const FEW: usize = 8;
-
-/// Which of its requests a wait or a test completes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Completes {
-    /// `(request, [flag], status)`
-    One,
-    /// `(count, requests, [flag], statuses)`
-    All,
-    /// `(count, requests, index, [flag], status)`
-    Any,
-    /// `(count, requests, how many, indices, statuses)`
-    Some,
-}
 
 /// A request of ours among a call's. Completion overwrites the handle, so this is noted before.
 #[derive(Clone, Copy)]

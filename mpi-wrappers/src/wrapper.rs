@@ -2,23 +2,20 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use collscope_profiler::resident::{self, guarded};
+use collscope_profiler::resident::guarded;
 use collscope_profiler::{ActiveOp, CallSite, DType, Label, Op, OpKind, Profiler};
 
 use crate::abi::Handle;
 use crate::call::Call;
 use crate::callers::Callers;
-use crate::collectives::Collective;
 use crate::comms::{Comm, Comms};
 use crate::datatypes::Datatypes;
-use crate::functions::{Action, Form, Function};
-use crate::library::{Find, Library};
+use crate::functions::Function;
+use crate::library::Library;
 use crate::requests::Requests;
-use crate::{collectives, constructors, narrowing, probes, transfers, waits, world};
 
 pub(crate) struct Mpi {
     pub library: &'static Library,
@@ -71,81 +68,7 @@ pub(crate) struct Wrapper {
     pub name: Label,
 }
 
-/// `real` is 0 if the process has no such function.
-pub(crate) fn for_function(name: &str, real: usize, find: Find) -> Option<*const Entry> {
-    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
-    let library = LIBRARY.get_or_init(|| Library::detect(find)).as_ref()?;
-    let (prefix, short) = name.split_once('_')?;
-    if real == 0 {
-        return narrowing::stand_in(library, short);
-    }
-    let wrapper = Wrapper::new(library, short, real)?;
-    let own = library.symbol(&format!("P{name}")).is_some_and(|at| library.addresses.contains(&at));
-    if prefix.starts_with('M') && own && !library.addresses.contains(&real) {
-        // Another tool wraps it. The call is recorded when that tool makes it by its `PMPI_` name.
-        wrapper.mpi.callers.add_tool(real);
-        return None;
-    }
-    // SAFETY: a wrapper starts with its handler.
-    Some(unsafe { Entry::leak(wrapper) })
-}
-
 impl Wrapper {
-    /// `name` is what follows `MPI_`. `None` if profiling is off.
-    pub fn new(library: &'static Library, name: &str, real: usize) -> Option<Self> {
-        static MPI: OnceLock<Option<Mpi>> = OnceLock::new();
-        let start = || {
-            Some(Mpi {
-                library,
-                profiler: resident::for_unmodified_program("MPI", 0)?,
-                callers: Callers::new(library.addresses.clone()),
-                datatypes: Datatypes::new(),
-                comms: Comms::new(),
-                requests: Requests::default(),
-                messages: Requests::default(),
-                thread_multiple: AtomicBool::new(true),
-            })
-        };
-        let (mpi, function) = (MPI.get_or_init(start).as_ref()?, Function::parse(name)?);
-        let handler: Handler = match (function.action, function.form) {
-            (Action::Collective(Collective::AllReduce), Form::Blocking) => collectives::allreduce,
-            (Action::Collective(_), Form::Blocking) => collectives::blocking,
-            (Action::Collective(_), Form::Nonblocking) => collectives::nonblocking,
-            (Action::Collective(_), Form::Persistent) => collectives::persistent,
-            (Action::Transfer(_), Form::Blocking) => transfers::blocking,
-            (Action::Transfer(_), Form::Nonblocking) => transfers::nonblocking,
-            (Action::Transfer(_), Form::Persistent) => transfers::persistent,
-            (Action::Exchange { .. }, _) => transfers::exchange,
-            (Action::Probe { .. }, Form::Blocking) => probes::blocking,
-            (Action::Probe { .. }, _) => probes::polling,
-            (Action::MatchedReceive, _) => probes::receive_matched,
-            (Action::Wait(_) | Action::Test(_), _) => waits::wait_or_test,
-            (Action::Start { .. }, _) => waits::start,
-            (Action::Cancel, _) => waits::cancel,
-            (Action::FreeRequest, _) => waits::free,
-            (Action::GetStatus, _) => waits::get_status,
-            (Action::Construct { .. }, _) => constructors::construct,
-            (Action::FreeComm, _) => constructors::free,
-            (Action::Init, _) => world::init,
-            (Action::Finalize, _) => world::finalize,
-        };
-        let is_plain = match function.action {
-            _ if function.form != Form::Blocking => false,
-            Action::Collective(collective) => collective.is_named_by_its_kind(),
-            Action::Transfer(_) => matches!(function.base, "send" | "recv"),
-            Action::Init | Action::Finalize => true,
-            _ => false,
-        };
-        let algo =
-            if is_plain { String::new() } else { format!("MPI_{}", name.trim_end_matches("_c")) };
-        let name = match function.action {
-            Action::Probe { .. } => "probe",
-            Action::Init => "init",
-            _ => function.base,
-        };
-        Some(Self { handler, real, mpi, function, algo: Label::new(&algo), name: Label::new(name) })
-    }
-
     /// Passes the call on between two steps of ours, the second of which gets MPI's return code. It
     /// only passes it on if MPI itself made it, or the first step gives `None`.
     ///

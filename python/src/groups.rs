@@ -20,13 +20,6 @@ pub struct Group {
     call: OuterCall,
 }
 
-/// When an op counts as overdue, if PyTorch gives it up after `theirs`: early enough that every
-/// rank's stack is saved before the job ends.
-pub fn ahead_of(theirs: Duration) -> Duration {
-    let margin = (theirs / 10).clamp(Duration::from_secs(3), Duration::from_secs(30));
-    theirs.saturating_sub(margin).max(theirs / 2)
-}
-
 pub fn add(args: Args<'_>) -> Option<Owned> {
     let session = session()?;
     let (key, name, rank) = (args.text(0)?, args.text(1)?, args.int(2)? as u32);
@@ -36,7 +29,7 @@ pub fn add(args: Args<'_>) -> Option<Owned> {
         let theirs =
             args.get(index).and_then(Object::as_int).map(|ms| Duration::from_millis(ms as u64));
         let ours = session.profiler.config().timeout;
-        theirs.map(|theirs| if theirs.is_zero() { ours } else { ahead_of(theirs).min(ours) })
+        theirs.map(|theirs| if theirs.is_zero() { ours } else { ops::ahead_of(theirs).min(ours) })
     };
     let (gloo_timeout, global_rank) = (timeout(4), *members.get(rank as usize)?);
     let call = OuterCall {

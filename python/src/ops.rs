@@ -15,7 +15,6 @@ use rustc_hash::FxHashMap;
 
 use crate::call_sites::Caller;
 use crate::cpython::{self, Args, Object, Owned, Raised, attr, function};
-use crate::groups::ahead_of;
 use crate::work::NativeWork;
 use crate::{Session, session};
 
@@ -318,4 +317,11 @@ pub fn settle(args: Args<'_>) -> Option<Owned> {
     }
     let callbacks = session.ops.lock().callbacks;
     Owned::int(callbacks as i64)
+}
+
+/// When an op counts as overdue, if PyTorch gives it up after `theirs`: early enough that every
+/// rank's stack is saved before the job ends.
+pub fn ahead_of(theirs: Duration) -> Duration {
+    let margin = (theirs / 10).clamp(Duration::from_secs(3), Duration::from_secs(30));
+    theirs.saturating_sub(margin).max(theirs / 2)
 }

@@ -12,6 +12,7 @@
 //! | `observed` | Does a log show a [cause](crate::cause) that outranks them, or explains them? |
 //! | `wording` | How is it said? This stage decides nothing |
 
+mod answer;
 mod bounds;
 mod graph;
 mod observed;
@@ -24,7 +25,9 @@ mod wording;
 use collscope_model::Job;
 use collscope_model::job::{History, Rank};
 
-pub use crate::finding::{Assumption, Diagnosis, Finding, FindingKind, StuckOp, Verdict};
+pub use answer::Diagnosis;
+
+pub use crate::finding::{Assumption, Finding, FindingKind, StuckOp, Verdict};
 
 use crate::matching::Matching;
 use crate::slowdown::Timing;

@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 use super::{Node, Nodes, with_ends};
-use crate::diagnosis::StuckOp;
+use crate::finding::StuckOp;
 use crate::sorted;
 
 /// Where on a link the data stopped.

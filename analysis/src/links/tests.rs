@@ -10,7 +10,7 @@ use collscope_model::job::{
 
 use super::stuck::Stop;
 use super::*;
-use crate::diagnosis::StuckOp;
+use crate::finding::StuckOp;
 
 const COMM: CommId = CommId(0);
 const SEQ: u16 = LinkProgress::SEQ_MODULUS - 1;

@@ -6,7 +6,7 @@ use collscope_model::Job;
 
 use super::stuck::{self, Side, Stop, StuckLink};
 use super::{Node, Nodes, SlowLink, host_of};
-use crate::diagnosis::{Finding, FindingKind, StuckOp, Verdict};
+use crate::finding::{Finding, FindingKind, StuckOp, Verdict};
 use crate::{sorted, words};
 
 const LINKS_SHOWN: usize = 4;
