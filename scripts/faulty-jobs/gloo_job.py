@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-
 from programs import Call, Program
 
 # Each rank has three bytes of shared memory, and one more tells all to dump.
