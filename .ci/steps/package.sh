@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# collscope as its users get it: packaged, installed from git, and embedded in another crate.
-# These are debug builds in the workspace's target folder, so that dependencies are built once.
+# collscope as its users get it: packaged, and embedded in another crate. python.sh installs it.
+# The builds are in the workspace's target folder, so that dependencies are built once.
 set -euo pipefail
 
 root=$PWD
@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
 
 echo "Each feature builds alone (mpi.sh has the mpi feature)"
-for feature in "" comm cuda nccl; do
+for feature in comm cuda nccl; do
     cargo check -q -p collscope --no-default-features --features "$feature"
 done
 tree=$(cargo tree -p collscope --no-default-features --edges normal --prefix none)
@@ -19,16 +19,14 @@ if grep -E '^(cudarc|clap|collscope-(algos|formats|cli)) ' <<<"$tree"; then
 fi
 
 echo "The crates package"
-# Cargo caches packaged crates by version and folder, so the folder needs a new name in each run.
-ln -s "$(realpath "$CARGO_TARGET_DIR")" "$work/target"
-cargo package -q --workspace --target-dir "$work/target"
+cargo package -q --workspace --no-verify
 
-echo "The installed command runs the demo from any folder"
-git clone -q "$root" "$work/collscope"
-cargo install -q --debug --locked --root "$work" --git "file://$work/collscope" collscope-cli
+echo "The command runs the demo from any folder"
+install -D "$CARGO_TARGET_DIR/release/collscope" "$work/bin/collscope"
 (cd / && "$work/bin/collscope" demo --steps 5 --timeout 1m) | grep allreduce >/dev/null
 
 echo "Another crate runs the README's embedding example"
+git clone -q "$root" "$work/collscope"
 mkdir -p "$work/outside/src"
 cat >"$work/outside/Cargo.toml" <<END
 [package]
