@@ -54,8 +54,9 @@ pub fn rows(view: &View<'_>, most: usize) -> Vec<Vec<String>> {
     let total: f64 = view.sites.iter().filter_map(SiteCost::estimated_ns).sum();
     let cells = |site: &SiteCost| {
         let function = site.frame.as_ref().and_then(|frame| frame.function.as_deref());
-        // An MPI function's name says all that its kind does.
+        // An MPI function's name says all that its kind does, unless it makes two ops.
         let op = site.algo.as_deref().filter(|algo| algo.starts_with("MPI_"));
+        let op = op.filter(|function| !function.contains("endrecv"));
         vec![
             function.map_or(ABSENT.into(), words::function),
             site.frame.as_ref().map_or(ABSENT.into(), words::place),
