@@ -23,7 +23,7 @@ for mpi in openmpi mpich; do
     for case in segfault:signal killed:signal abort:exception exit:unknown; do
         fault=${case%:*} kind=${case#*:} job=$out/$mpi-${case%:*} culprits='[2]'
         # MPICH does not say which rank it was, and kills the others at once.
-        if [[ $mpi == mpich && $fault != abort ]]; then culprits='[]'; fi
+        if [[ $mpi == mpich && $fault == killed ]]; then culprits='[]'; fi
         timeout 60 "$collscope" run --out "$job" -- "mpirun.$mpi" -np 3 "$out/crash" "$fault" \
             >/dev/null 2>&1 || true
         { "$collscope" analyze --json "$job" || true; } | check "$mpi $fault" "$kind" "$culprits"

@@ -136,6 +136,7 @@ fn signals<'a>(
         facts.all.iter().any(|f| f.is_wait() || matches!(f.kind, LinkError | LibraryError));
     let killed = endings.iter().filter(|ending| ending.kind == Signal(SIGKILL));
     let one_was_killed = sorted(killed.filter_map(|ending| ending.rank)).len() == 1;
+    let one_left = endings.iter().any(|end| matches!(end.kind, Exit(_)) && end.line.is_none());
     let weigh = |ending: &Fact<'a>| {
         let (has_rank, is_late) = (ending.rank.is_some(), facts.follows(ending, Timeout));
         match ending.kind {
@@ -147,6 +148,8 @@ fn signals<'a>(
             kind if is_crash(kind) && ending.process().is_some() => Some(Weight::Crash),
             kind if is_crash(kind) => Some(Weight::CrashWithoutName),
             Signal(SIGKILL) if has_rank && one_was_killed => Some(Weight::Killed),
+            // It also kills those that outlive a rank whose own record says that it exited.
+            Signal(_) if one_left && !has_rank => None,
             Signal(_) => Some(Weight::Terminated),
             _ => None,
         }

@@ -1,4 +1,4 @@
-//! Keeps in the record the fatal signal or the uncaught exception that ends the process.
+//! Keeps in the record the fatal signal, the uncaught exception or the exit code that ends the process.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -44,6 +44,8 @@ pub fn keep_last_words(profiler: &Profiler) {
     if EARLIER.set(earlier).is_err() {
         return;
     }
+    #[cfg(target_env = "gnu")]
+    keep_exit_code();
     // A program that handles SIGTERM may go on for long, and must hear of it at once.
     let is_fatal = |(signal, old): &(c_int, libc::sigaction)| {
         *signal != libc::SIGTERM || old.sa_sigaction == libc::SIG_DFL
@@ -54,6 +56,19 @@ pub fn keep_last_words(profiler: &Profiler) {
         // SAFETY: the handler has the type that the flags announce, and is safe in a signal.
         unsafe { libc::sigaction(signal, &ours, std::ptr::null_mut()) };
     }
+}
+
+/// A launcher that kills the other ranks often reports their signal, and not this code.
+#[cfg(target_env = "gnu")]
+fn keep_exit_code() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn note(status: c_int, _: *mut c_void) {
+        listener().inspect(|own| own.words.set_exit_code(status as u8));
+    }
+    // SAFETY: the handler does not unwind. It is later than the profiler's own, so it runs first.
+    unsafe { on_exit(note, std::ptr::null_mut()) };
 }
 
 fn action(signal: c_int) -> libc::sigaction {

@@ -109,10 +109,10 @@ impl<'a> StackSection<'a> {
     }
 }
 
-/// The fatal signal and the uncaught exception of a process.
+/// The fatal signal, the uncaught exception and the exit code of a process.
 ///
 /// ```text
-/// signal | when it came | when the exception came | names: the exception's text, where it was raised
+/// signal | when it came | when the exception came | exit code | names: the exception's text, where it was raised
 /// ```
 #[derive(Clone, Copy)]
 pub struct LastWords<'a>(&'a [AtomicU64]);
@@ -124,7 +124,7 @@ impl<'a> LastWords<'a> {
 
     /// `None` if the words are too few.
     pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
-        (words.len() > 3).then_some(Self(words))
+        (words.len() > 4).then_some(Self(words))
     }
 
     /// Notes a signal. A signal handler may call this.
@@ -139,10 +139,20 @@ impl<'a> LastWords<'a> {
         Some((signal, self.0[1].get()))
     }
 
+    /// Notes the code with which the process exits.
+    pub fn set_exit_code(self, code: u8) {
+        self.0[3].publish(code.into());
+    }
+
+    /// The exit code, unless it is 0.
+    pub fn exit_code(self) -> Option<u8> {
+        u8::try_from(self.0[3].observe()).ok().filter(|&code| code != 0)
+    }
+
     /// Notes an exception, unless one has been.
     pub fn set_exception(self, text: &str, (site, line): &SiteName, unix_ns: u64) {
         if self.0[2].get() == 0 {
-            let names = Names(&self.0[3..]);
+            let names = Names(&self.0[4..]);
             names.push(&text[..text.floor_char_boundary(Self::MAX_TEXT_BYTES)], 0);
             names.push(site, *line);
             self.0[2].publish(unix_ns);
@@ -152,7 +162,7 @@ impl<'a> LastWords<'a> {
     /// The exception's text, where it was raised, and when.
     pub fn exception(self) -> Option<(String, Option<SiteName>, u64)> {
         let unix_ns = Some(self.0[2].observe()).filter(|&ns| ns != 0)?;
-        let mut names = Names(&self.0[3..]).read().into_iter();
+        let mut names = Names(&self.0[4..]).read().into_iter();
         let text = names.next()?.0.to_string();
         let site = names.find(|(site, _)| !site.is_empty());
         Some((text, site.map(|(site, line)| (site.to_string(), line)), unix_ns))

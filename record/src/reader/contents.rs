@@ -253,13 +253,14 @@ impl<'a, 'j> Filling<'a, 'j> {
     /// Gives the process's ranks their stacks, and the job what ended the process.
     fn add_stacks(&mut self, file: &RecordFile, process: &Process, places: &Places) {
         let (alone, mut seen) = (self.drafts.len() == 1, Vec::new());
-        for (index, Draft { rank, profilers, .. }) in self.drafts.iter_mut().enumerate() {
+        for (index, Draft { rank, profilers, ops, .. }) in self.drafts.iter_mut().enumerate() {
             if profilers.contains(&process.nonce) {
                 let is_own =
                     |comm: &&CommFacts| places.get(&comm.serial).is_some_and(|at| at.0 == index);
                 let thread = process.comms.iter().find(is_own).map(|comm| comm.thread);
                 rank.stacks = stacks::stacks(file, thread, alone).or(rank.stacks.take());
-                seen.extend(stacks::last_words(file.image(), rank));
+                let is_idle = ops.iter().all(|(_, op)| op.state.is_complete());
+                seen.extend(stacks::last_words(file.image(), rank, is_idle));
             }
         }
         seen.into_iter().for_each(|observation| self.job().observe(observation));

@@ -63,8 +63,9 @@ fn stack(role: ThreadRole, saved: &SavedStack, native: Option<&SavedStack>) -> S
     Stack { role, thread, frames: frames.collect() }
 }
 
-/// The uncaught exception and the fatal signal of a rank's process.
-pub(super) fn last_words(image: Image<'_>, rank: &Rank) -> Vec<Observation> {
+/// The uncaught exception, the fatal signal and the exit code of a rank's process. `is_idle` says
+/// that all its ops have finished: a process that exits inside one, or after one failed, was made to.
+pub(super) fn last_words(image: Image<'_>, rank: &Rank, is_idle: bool) -> Vec<Observation> {
     let Some(last) = image.section(Section::LastWords).and_then(LastWords::new) else {
         return Vec::new();
     };
@@ -90,5 +91,9 @@ pub(super) fn last_words(image: Image<'_>, rank: &Rank) -> Vec<Observation> {
             let text = format!("the process received the fatal signal {signal}");
             observation(ObservationKind::Signal(signal), text, unix_ns)
         });
-    exception.into_iter().chain(signal).collect()
+    let exit = last.exit_code().filter(|_| is_idle && exception.is_none()).map(|code| {
+        let text = format!("the process exited with code {code}");
+        observation(ObservationKind::Exit(code.into()), text, rank.as_of.map_or(0, Time::unix_ns))
+    });
+    exception.into_iter().chain(signal).chain(exit).collect()
 }
