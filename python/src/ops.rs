@@ -302,10 +302,22 @@ pub fn let_go(session: &Session, group: Option<usize>) {
         match entry.outcome() {
             Some(true) => drop(entry.op.take().map(ActiveOp::finish_observed)),
             Some(false) => fail_with_own_error(entry),
+            // gloo completes the future, which is all that DDP waits for, before the `Work`.
+            None if has_value(&entry) => drop(entry.op.take().map(ActiveOp::finish_observed)),
             // PyTorch lets gloo finish it, or it was a transfer that nobody waited for.
             None => {}
         }
     }
+}
+
+/// Whether the future of a collective has a result, and no error.
+fn has_value(entry: &InFlight) -> bool {
+    let value = |work: &Object| {
+        let future = attr!(work.get_future)?.call(&[]).ok()?;
+        attr!(future.done)?.call(&[]).ok()?.as_int().filter(|&is_done| is_done != 0)?;
+        attr!(future.value)?.call(&[]).ok()
+    };
+    !entry.kind.is_p2p() && value(&entry.work).is_some()
 }
 
 /// Gives the number of callbacks that have yet to run. With a true argument it lets go of all ops.
