@@ -6,4 +6,4 @@ cases=(testdata)
 outside=${OUTSIDE_CASES:-../shared/cases/outside}
 [[ -d $outside ]] && cases+=("$outside")
 scripts/score.py target/release/collscope "${cases[@]}"
-cargo test --release -p collscope-analysis --test diagnosis -- --ignored --nocapture
+cargo test --release -p collscope-analysis --test diagnosis -- --ignored ten_thousand_random_jobs

@@ -316,7 +316,7 @@ fn own_files() {
 fn pytorch_dumps() {
     let dump = |nth: usize| Format::Dump {
         backend: [Backend::Nccl, Backend::Nccl2][nth % 2],
-        pickled: nth / 2 % 2 == 0,
+        pickled: (nth / 2).is_multiple_of(2),
         only_unfinished: nth / 4 == 0,
     };
     check(&Vec::from_iter((0..8).map(dump)), 40, 50);

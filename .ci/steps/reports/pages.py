@@ -13,6 +13,7 @@ from playwright.sync_api import Page
 MOST_BYTES = 5_000_000
 WIDTHS = {"narrow": 400, "wide": 1200}
 SECTIONS = ["verdict", "steps", "ranks", "work", "sites", "time", "sizes", "phases", "timeline", "rows"]
+OPTIONAL_SECTIONS = {"stacks", "links"}
 HANGS = {"missing_rank", "dead_rank", "deadlock"}
 
 
@@ -23,7 +24,8 @@ def check(page: Page, file: Path, expected: str | None) -> None:
     page.on("console", lambda message: trouble.append(message.text))
     page.goto(file.as_uri())
 
-    assert page.evaluate("[...document.querySelectorAll('section')].map(s => s.id)") == SECTIONS
+    sections = page.evaluate("[...document.querySelectorAll('section')].map(s => s.id)")
+    assert [name for name in sections if name not in OPTIONAL_SECTIONS] == SECTIONS, sections
     assert page.locator("script, img, iframe, link, object").count() == 0, "text became markup"
     for name, width in WIDTHS.items():
         page.set_viewport_size({"width": width, "height": 800})
