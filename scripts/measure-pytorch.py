@@ -2,7 +2,8 @@
 """What attaching adds to an op and to a DDP step, beside what PyTorch's Flight Recorder adds.
 
 Run it with a Python that has PyTorch and collscope. Each way is a one-rank gloo job in a process of
-its own. They take turns on one core, and the cost is the processor time of all their threads.
+its own. They take turns on one core, and the cost is the processor time of all their threads. Two
+processes differ by more than attaching adds to a long step, so that is also measured within one.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def ddp_step(rows: int) -> Callable[[], None]:
     model = torch.nn.parallel.DistributedDataParallel(
         model, bucket_cap_mb=width * width * 4 / 2**20
     )
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(rows, width)
+    optimizer, batch = (torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(rows, width))
 
     def step() -> None:
         model(batch).sum().backward()
@@ -42,7 +43,26 @@ def ddp_step(rows: int) -> Callable[[], None]:
     return step
 
 
-def serve(way: str, folder: str, rows: int, parent: Connection) -> None:
+def switched(case: Callable[[], object], rounds: int) -> list[float]:
+    """The microseconds that collscope's hooks add to a case, when they are put on and off by turns."""
+    hooks, groups = map(
+        importlib.import_module, ["collscope._torch.hooks", "collscope._torch.groups"]
+    )
+    native = importlib.import_module("collscope._session").native
+    c10d, world = torch.distributed.distributed_c10d, torch.distributed.group.WORLD
+
+    def cost(is_on: bool) -> float:
+        hooks.remove(world)
+        if is_on:
+            hooks.add(native, c10d, world, groups.by_id[id(world)])
+        start = time.process_time_ns()
+        case()
+        return (time.process_time_ns() - start) / 1000
+
+    return [(cost(True) - cost(False) - cost(False) + cost(True)) / 2 for _ in range(rounds)]
+
+
+def serve(way: str, folder: str, rows: int, rounds: int, parent: Connection) -> None:
     os.environ["TORCH_FR_BUFFER_SIZE"] = "2000" if way == "Flight Recorder" else "0"
     os.environ.update(COLLSCOPE_DIR=folder, GLOO_SOCKET_IFNAME="lo")
     if way == "collscope":
@@ -65,6 +85,9 @@ def serve(way: str, folder: str, rows: int, parent: Connection) -> None:
         for _ in range(calls):
             case()
         parent.send((time.process_time_ns() - start) / calls / 1000)
+    if way == "collscope" and hasattr(dist.ProcessGroup, "register_pre_hook"):
+        low, middle, high = statistics.quantiles(switched(case, 5 * rounds))
+        print(f"the last, in one process: collscope {middle:+.1f} ({low:+.1f} to {high:+.1f})")
 
 
 def rows_for_long_step() -> int:
@@ -89,7 +112,8 @@ def main() -> None:
         pipes, jobs = [], []
         for way in WAYS:
             near, far = context.Pipe()
-            jobs.append(context.Process(target=serve, args=(way, folder, rows, far), daemon=True))
+            arguments = (way, folder, rows, rounds, far)
+            jobs.append(context.Process(target=serve, args=arguments, daemon=True))
             jobs[-1].start()
             far.close()
             pipes.append(near)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import types
-from typing import Protocol, cast
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
 from . import _command
 
@@ -49,17 +50,18 @@ class Native(Protocol):
 
     def leave(self, ignored: object = None, /) -> None: ...
 
-    def issued(
-        self,
-        group: int,
-        kind: int,
-        count: int,
-        dtype: int,
-        peer: int,
-        work: object,
-        is_async: bool,
-        /,
-    ) -> None:
+    def before_gloo(self, call: object | None, /) -> None:
+        """A pre-hook: keeps its argument for the post-hook. None says that the op is not gloo's."""
+
+    def post_hook(
+        self, own: tuple[int, tuple[int | None, ...], Callable[[], None]], /
+    ) -> Callable[[object], None]:
+        """Gives a hook that records an op of gloo's as `issued` does, and for any other is `leave`.
+
+        `own` is the group, the kind of each `HookOpName`, and what to call if an op is unreadable.
+        """
+
+    def issued(self, group: int, kind: int, tensors: list[Any], peer: int, work: object, /) -> None:
         """Records an op of gloo's, and watches for its end."""
 
     def begin_barrier(self, group: int, token: object, timeout_ms: int | None, /) -> None: ...

@@ -59,13 +59,13 @@ impl CallSites {
             // SAFETY: it is this thread, or the main one, which outlasts the others.
             let mut frame = unsafe { thread.frame() }?;
             loop {
-                let code = attr!(frame.f_code)?;
+                let code = frame.code()?;
                 let owner = self.owner(&code)?;
                 innermost = innermost.or(Some(owner).filter(|&owner| owner != Owner::Collscope));
                 if owner == Owner::User {
-                    return self.site(&frame, &code);
+                    return self.site(frame.object(), &code);
                 }
-                frame = attr!(frame.f_back).filter(|outer| !outer.is_none())?;
+                frame = frame.caller()?;
             }
         };
         Caller { site: search(), waits_in_python: innermost == Some(Owner::Collectives) }

@@ -51,6 +51,10 @@ api! {
     PyErr_Clear();
     PyErr_Fetch(*mut Raw, *mut Raw, *mut Raw);
     PyErr_Restore(Raw, Raw, Raw);
+    PyFrame_GetBack(Raw) -> Raw;
+    PyFrame_GetCode(Raw) -> Raw;
+    PyList_GetItem(Raw, isize) -> Raw;
+    PyList_Size(Raw) -> isize;
     PyLong_AsLongLong(Raw) -> i64;
     PyLong_FromLongLong(i64) -> Raw;
     PyObject_Call(Raw, Raw, Raw) -> Raw;
@@ -239,6 +243,20 @@ impl Object {
     /// The items of a tuple.
     pub fn items(&self) -> impl Iterator<Item = &Self> {
         (0..).map_while(|index| self.item(index))
+    }
+
+    /// The items of a list.
+    #[inline]
+    pub fn list(&self) -> Option<impl Iterator<Item = Owned>> {
+        // SAFETY: the calls check the type and the index, and each item is kept at once.
+        let (size, item) = unsafe {
+            let item = |index| (api().PyList_GetItem)(self.raw(), index).as_ref().map(Self::keep);
+            ((api().PyList_Size)(self.raw()), item)
+        };
+        if size < 0 {
+            return Owned::new(null_mut()).and(None);
+        }
+        Some((0..size).map_while(move |index| item(index).or_else(|| Owned::new(null_mut()))))
     }
 
     /// Calls it.
@@ -436,9 +454,31 @@ impl Thread {
     /// # Safety
     /// The thread has not ended.
     #[inline]
-    pub unsafe fn frame(self) -> Option<Owned> {
+    pub unsafe fn frame(self) -> Option<Frame> {
         // SAFETY: the state is alive.
-        Owned::new(unsafe { (api().PyThreadState_GetFrame)(self.0 as *mut c_void) })
+        Owned::new(unsafe { (api().PyThreadState_GetFrame)(self.0 as *mut c_void) }).map(Frame)
+    }
+}
+
+/// A frame of Python's stack.
+pub struct Frame(Owned);
+
+impl Frame {
+    #[inline]
+    pub fn code(&self) -> Option<Owned> {
+        // SAFETY: it is a frame, and alive.
+        Owned::new(unsafe { (api().PyFrame_GetCode)(self.0.raw()) })
+    }
+
+    #[inline]
+    pub fn caller(&self) -> Option<Self> {
+        // SAFETY: it is a frame, and alive.
+        Owned::new(unsafe { (api().PyFrame_GetBack)(self.0.raw()) }).map(Self)
+    }
+
+    #[inline]
+    pub fn object(&self) -> &Object {
+        &self.0
     }
 }
 

@@ -8,6 +8,8 @@
 //! | `cpython` | The interpreter's C API, found at run time, so that one library serves every version |
 //! | `call_sites` | The user's line behind an op |
 //! | `groups` | PyTorch's process groups as communicators |
+//! | `hooks` | PyTorch's hooks around each op of gloo's |
+//! | `tensors` | How much data an op has |
 //! | `ops` | gloo's ops, from their issue until they are seen to end |
 //! | `work` | Whether a `Work` has completed, without the GIL |
 //! | `stacks` | Python's stacks, without the GIL |
@@ -15,8 +17,10 @@
 mod call_sites;
 mod cpython;
 mod groups;
+mod hooks;
 mod ops;
 mod stacks;
+mod tensors;
 mod work;
 
 use std::sync::atomic::AtomicPtr;
@@ -33,6 +37,7 @@ struct Session {
     groups: Mutex<groups::Groups>,
     ops: Mutex<ops::Ops>,
     call_sites: call_sites::CallSites,
+    dtypes: tensors::DTypes,
     tag: Mutex<Option<Label>>,
 }
 
@@ -60,6 +65,8 @@ pub unsafe extern "C" fn collscope_python_functions() -> *mut Object {
         function!(c"remove_group", groups::remove),
         function!(c"enter", groups::enter),
         function!(c"leave", groups::leave),
+        function!(c"before_gloo", hooks::before_gloo),
+        function!(c"post_hook", hooks::post_hook),
         function!(c"issued", ops::issued),
         function!(c"begin_barrier", ops::begin_barrier),
         function!(c"end_barrier", ops::end_barrier),
@@ -75,8 +82,9 @@ fn start(args: Args<'_>) -> Option<Owned> {
     let call_sites = call_sites::CallSites::new(args.get(1)?, args.int(2)? != 0)?;
     resident::keep_last_words(profiler);
     resident::set_interpreter_stacks(stacks::of_process_and_children);
-    let (groups, ops, tag) = Default::default();
-    SESSION.store(Box::leak(Box::new(Session { profiler, groups, ops, call_sites, tag })), Release);
+    let (groups, ops, dtypes, tag) = Default::default();
+    let session = Session { profiler, groups, ops, call_sites, dtypes, tag };
+    SESSION.store(Box::leak(Box::new(session)), Release);
     let dir = profiler.config().dir.as_deref().map(|dir| dir.to_string_lossy());
     Owned::text(&dir.unwrap_or_default())
 }

@@ -10,8 +10,10 @@ use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use collscope_profiler::{ActiveOp, DType, Moment, Op, OpKind, Waiting, WorkResult, resident};
-use rustc_hash::FxHashMap;
+use collscope_profiler::{
+    ActiveOp, CallSite, DType, Moment, Op, OpKind, Waiting, WorkResult, resident,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::call_sites::Caller;
 use crate::cpython::{self, Args, Object, Owned, Raised, attr, function};
@@ -38,6 +40,8 @@ static WORK: OnceLock<WorkClass> = OnceLock::new();
 pub struct Ops {
     /// By the `id` of the `Work`.
     in_flight: FxHashMap<usize, InFlight>,
+    /// The call sites whose latest op was waited for at once, so that their next needs no callback.
+    waited_at_once: FxHashSet<CallSite>,
     /// The callbacks that have yet to run.
     callbacks: usize,
     sweep_is_due: bool,
@@ -50,6 +54,7 @@ struct InFlight {
     op: Option<ActiveOp>,
     kind: OpKind,
     group: usize,
+    site: Option<CallSite>,
     work: Owned,
     native: Option<NativeWork>,
     issued_ns: u64,
@@ -98,24 +103,34 @@ impl Session {
         &self,
         group: usize,
         kind: OpKind,
+        site: Option<CallSite>,
         op: ActiveOp,
         work: &Object,
         native: Option<NativeWork>,
     ) {
         let (op, work, issued_ns) = (Some(op), work.keep(), self.profiler.now_ns());
         let id = work.id();
-        let entry = InFlight { op, kind, group, work, native, issued_ns, polls: 0 };
+        let entry = InFlight { op, kind, group, site, work, native, issued_ns, polls: 0 };
         let _replaced = self.ops.lock().in_flight.insert(id, entry);
     }
 }
 
 pub fn issued(args: Args<'_>) -> Option<Owned> {
-    let (session, class, group) = (session()?, WORK.get()?, args.int(0)? as usize);
-    let (kind, dtype) =
-        (OpKind::from_code(args.int(1)? as u8)?, DType::from_code(args.int(3)? as u8)?);
-    let (work, may_be_async) = (args.get(5)?, args.int(6)? != 0);
-    let op = Op::new(kind, args.int(2)? as usize, dtype);
-    let op = match u32::try_from(args.int(4)?) {
+    let (group, kind) = (args.int(0)? as usize, OpKind::from_code(args.int(1)? as u8)?);
+    record(group, kind, session()?.dtypes.measure(args.get(2)?)?, args.int(3)?, args.get(4)?);
+    None
+}
+
+/// Records an op that has just been issued, and watches for its end.
+pub fn record(
+    group: usize,
+    kind: OpKind,
+    (count, dtype): (usize, DType),
+    peer: i64,
+    work: &Object,
+) -> Option<()> {
+    let (session, class, op) = (session()?, WORK.get()?, Op::new(kind, count, dtype));
+    let op = match u32::try_from(peer) {
         Ok(peer) if kind.is_p2p() || kind.has_root() => op.peer(peer),
         _ if kind.is_p2p() => op.unmatched(),
         _ => op,
@@ -132,14 +147,14 @@ pub fn issued(args: Args<'_>) -> Option<Owned> {
     // SAFETY: checked above.
     let native = (is_plain && !kind.is_p2p()).then(|| unsafe { NativeWork::of(work) }).flatten();
     // A callback keeps one of gloo's two threads waiting for the GIL, so it is not used lightly.
-    let is_wanted = !caller.waits_in_python
-        || (may_be_async
-            && !kind.is_p2p()
-            && (native.is_none()
-                || (class.has_result_futures
-                    && op.is_traced()
-                    && session.ops.lock().callbacks == 0)));
-    session.watch(group, kind, op, work, native);
+    let would_time_it = || {
+        let mut ops = session.ops.lock();
+        let will_be_waited_for = caller.site.is_some_and(|site| ops.waited_at_once.remove(&site));
+        class.has_result_futures && op.is_traced() && !will_be_waited_for && ops.callbacks == 0
+    };
+    let is_wanted =
+        !caller.waits_in_python || (!kind.is_p2p() && (native.is_none() || would_time_it()));
+    session.watch(group, kind, caller.site, op, work, native);
     if is_wanted
         && add_callback(session, class, work).is_none()
         && !caller.waits_in_python
@@ -169,7 +184,8 @@ fn done(args: Args<'_>) -> Option<Owned> {
             WORK.get().is_some_and(|class| class.has_result_futures)
                 && value.as_int().is_some_and(|code| code != 0)
         };
-        match attr!(future.value).map(|value| value.call(&[])) {
+        let may_have_failed = entry.outcome() != Some(true);
+        match may_have_failed.then(|| attr!(future.value)).flatten().map(|value| value.call(&[])) {
             Some(Err(raised)) => entry.fail(&raised.message()),
             Some(Ok(value)) if is_failure(&value) => fail_with_own_error(entry),
             _ => entry.finish(),
@@ -201,9 +217,10 @@ fn wait_for(args: Args<'_>) -> Result<Owned, Raised> {
         let entry = ops.in_flight.get_mut(&work.id())?;
         if entry.kind.is_p2p() {
             entry.op.as_mut()?.wait(Waiting::Blocked, Moment::now());
-        } else if session.profiler.now_ns().saturating_sub(entry.issued_ns) > JUST_ENDED_NS
-            && entry.outcome() == Some(true)
-        {
+        } else if session.profiler.now_ns().saturating_sub(entry.issued_ns) <= JUST_ENDED_NS {
+            let site = entry.site;
+            ops.waited_at_once.extend(site);
+        } else if entry.outcome() == Some(true) {
             entry.op.take().map(ActiveOp::finish_observed);
         }
         Some((session, work))
@@ -233,7 +250,7 @@ pub fn begin_barrier(args: Args<'_>) -> Option<Owned> {
     let limit = limit.map(|limit| limit.min(session.profiler.config().timeout));
     let op = limit.map_or(Op::barrier(), |limit| Op::barrier().timeout(limit));
     let op = session.begin(group, op, session.call_sites.caller())?;
-    session.watch(group, OpKind::Barrier, op, token, None);
+    session.watch(group, OpKind::Barrier, None, op, token, None);
     None
 }
 

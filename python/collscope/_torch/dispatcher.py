@@ -60,10 +60,10 @@ def _kernel(
                 native.leave()
         if is_gloo and group is not None:
             try:
-                count, dtype = ops.measure([] if kind == ops.BARRIER else tensors)
+                data = [] if kind == ops.BARRIER else tensors
                 work = unbox_work(result[-1] if isinstance(result, tuple) else result)
                 peer = -1 if peer_at is None else args[peer_at]
-                native.issued(group.number, kind, count, dtype, peer, work, True)
+                native.issued(group.number, kind, data, peer, work)
             except Exception as error:
                 groups.step_aside(error)
         return result

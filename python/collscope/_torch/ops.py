@@ -1,30 +1,11 @@
-"""PyTorch's ops and types as collscope's. The codes are those of collscope.h."""
+"""PyTorch's ops as collscope's. The codes are those of collscope.h."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 OTHER, ALLREDUCE, ALLGATHER, REDUCE_SCATTER, BROADCAST, REDUCE, GATHER, SCATTER = range(8)
 ALLTOALLV, BARRIER, SEND, RECV = range(9, 13)
-U8 = 1
-DTYPES = {
-    "int8": 0,
-    "uint8": U8,
-    "int32": 2,
-    "uint32": 3,
-    "int64": 4,
-    "uint64": 5,
-    "float16": 6,
-    "float32": 7,
-    "float64": 8,
-    "bfloat16": 9,
-    "float8_e4m3fn": 10,
-    "float8_e5m2": 11,
-    "int16": 32,
-    "bool": 33,
-    "complex64": 34,
-    "complex128": 35,
-}
 
 
 class Operator(NamedTuple):
@@ -58,19 +39,3 @@ OPERATORS = {
     "recv_": Operator(RECV, "RECV"),
     "recv_any_source_": Operator(RECV, "RECV"),
 }
-
-_codes: dict[object, int | None] = {}
-
-
-def measure(tensors: list[Any]) -> tuple[int, int]:
-    """The elements of an op's tensors, and their type. Those of an unknown type count as bytes."""
-    if not tensors:
-        return 0, U8
-    first = tensors[0]
-    count = first.numel() if len(tensors) == 1 else sum(tensor.numel() for tensor in tensors)
-    dtype = first.dtype
-    try:
-        code = _codes[dtype]
-    except KeyError:
-        code = _codes[dtype] = DTYPES.get(str(dtype).rpartition(".")[2])
-    return (count * first.element_size(), U8) if code is None else (count, code)
