@@ -11,6 +11,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
+use super::scratch::Scratch;
 use crate::layout::{
     CommHeader, CommView, FileKind, HEADER_WORDS, Header, Image, MAGIC, Overlay, Section,
     StackSection, VERSION, Wire,
@@ -69,11 +70,10 @@ impl HeaderCopy {
 
 /// A record, snapshot or dump. Most of one is rings and tables that a reader may not need, so
 /// those must be [fetched](Self::fetch) before they are looked at.
-pub(super) struct RecordFile {
-    words: MmapRaw,
-    /// The file, if `words` is a copy of parts of it. A live record is mapped instead: only that
-    /// lets a slot be checked after it is read.
-    copied_from: Option<File>,
+pub(super) enum RecordFile {
+    /// A live record is mapped: only that lets a slot be checked after it is read.
+    Mapped(MmapRaw),
+    Copied(File, Scratch),
 }
 
 impl RecordFile {
@@ -97,15 +97,13 @@ impl RecordFile {
             let words = MmapOptions::new().len(length as usize).map_raw_read_only(&file)?;
             // Reading ahead would fill memory with the holes.
             let _ = words.advise(Advice::Random);
-            return Ok(Self { words, copied_from: None });
+            return Ok(Self::Mapped(words));
         }
         let used = header.get().used.get().saturating_mul(8).clamp(HEADER_WORDS as u64 * 8, length);
         if used > MAX_BYTES {
             return Err(RecordError::Damaged("it claims more than 16 GiB"));
         }
-        let words = MmapOptions::new().len(used as usize / 8 * 8).no_reserve_swap().map_anon()?;
-        let _ = words.advise(Advice::NoHugePage);
-        let record = Self { words: words.into(), copied_from: Some(file) };
+        let record = Self::Copied(file, Scratch::new(used as usize / 8)?);
         record.copy_outline()?;
         Ok(record)
     }
@@ -153,7 +151,7 @@ impl RecordFile {
         if part.is_empty() {
             return Ok(());
         }
-        let start = (part.as_ptr().addr() - self.words.as_ptr().addr()) / 8;
+        let start = (part.as_ptr().addr() - self.words().as_ptr().addr()) / 8;
         self.copy(start..start + size_of_val(part) / 8)
     }
 
@@ -164,9 +162,9 @@ impl RecordFile {
 
     /// Copies a range but for its holes, which are most of a table.
     fn copy(&self, range: Range<usize>) -> io::Result<()> {
-        let Some(file) = &self.copied_from else { return Ok(()) };
+        let Self::Copied(file, scratch) = self else { return Ok(()) };
         if range.len() <= 4 * PAGE_WORDS {
-            return self.copy_all(file, range);
+            return scratch.read(file, range);
         }
         let (mut at, end) = (range.start as u64 * 8, range.end as u64 * 8);
         while at < end {
@@ -176,31 +174,24 @@ impl RecordFile {
                 Err(_) => at,
             };
             at = seek(file, SeekFrom::Hole(data)).map_or(end, |hole| hole.clamp(data + 1, end));
-            self.copy_all(file, data as usize / 8..at.div_ceil(8) as usize)?;
+            scratch.read(file, data as usize / 8..at.div_ceil(8) as usize)?;
         }
         Ok(())
     }
 
-    fn copy_all(&self, file: &File, range: Range<usize>) -> io::Result<()> {
-        let mut buffer = [0; 8 * PAGE_WORDS * 8];
-        let mut offset = range.start as u64 * 8;
-        for words in self.image().words()[range].chunks(8 * PAGE_WORDS) {
-            let bytes = &mut buffer[..words.len() * 8];
-            file.read_exact_at(bytes, offset)?;
-            offset += bytes.len() as u64;
-            // Pages of zeros are left untouched, and so take no memory.
-            let values = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-            words.iter().zip(values).filter(|pair| pair.1 != 0).for_each(|(word, v)| word.set(v));
+    fn words(&self) -> &[AtomicU64] {
+        match self {
+            // SAFETY: the mapping is page-aligned and lives as long as `self`. A file's writer uses
+            // atomics too, and readers make only relaxed loads, which read-only memory allows.
+            Self::Mapped(map) => unsafe {
+                std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / 8)
+            },
+            Self::Copied(_, scratch) => scratch.words(),
         }
-        Ok(())
     }
 
     pub fn image(&self) -> Image<'_> {
-        // SAFETY: the mapping is page-aligned and lives as long as `self`. A file's writer uses
-        // atomics too, and readers make only relaxed loads, which read-only memory allows.
-        let words =
-            unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), self.words.len() / 8) };
-        Image::new(words).expect("checked when it was opened")
+        Image::new(self.words()).expect("checked when it was opened")
     }
 }
 

@@ -15,6 +15,7 @@ mod parallel;
 mod ranks;
 mod runs;
 mod sanity;
+mod scratch;
 mod sharing;
 mod stacks;
 mod survey;
