@@ -155,6 +155,14 @@ impl<'a> Facts<'a> {
         self.ranks.iter().filter_map(|&rank| Some((rank, self.first_wait(rank)?)))
     }
 
+    /// The ranks that are no victims, if at least twice as many are.
+    pub fn few_that_never_waited(&self) -> Vec<u32> {
+        if self.victims().count() * 3 < self.size() * 2 {
+            return Vec::new();
+        }
+        (0..self.size() as u32).filter(|&rank| self.first_wait(rank).is_none()).collect()
+    }
+
     /// Whether lines of victims have no name, so that any process that ended may be one of them.
     pub fn has_nameless_victims(&self) -> bool {
         use ObservationKind::{LibraryError, Mismatch, Rendezvous};

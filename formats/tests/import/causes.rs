@@ -384,3 +384,10 @@ fn a_launchers_own_error_is_no_cause() {
     let log = torchrun("n1", 0, 1, 3) + &traceback("", "RuntimeError: the job failed");
     assert_eq!(tell(log), "unknown [1]");
 }
+
+#[test]
+fn an_error_without_a_rank_makes_a_suspect_of_the_rank_that_never_waited() {
+    let error = traceback("", "KeyError: 'label'");
+    assert_eq!(tell(error.clone() + &all_raise([0, 1, 3], TIMED_OUT)), "exception [] or [2]");
+    assert_eq!(tell(error + &all_raise([0, 7], TIMED_OUT)), "exception []");
+}
