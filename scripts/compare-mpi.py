@@ -41,9 +41,9 @@ class Case:
 
 
 CASES = [
-    Case("allreduce", "private", 2.0),
-    Case("allreduce", "shared", 2.5),
-    Case("allgather", "private", 1.4),
+    Case("allreduce", "private", 2.2),
+    Case("allreduce", "shared", 2.7),
+    Case("allgather", "private", 1.8),
 ]
 
 # Each MPI's compiler and launcher. Both stay on this machine, and bind a rank to a core.

@@ -14,6 +14,7 @@ pub mod matching;
 pub mod slowdown;
 pub mod stacks;
 pub mod stats;
+mod threads;
 mod words;
 
 /// Sorted, and each once.

@@ -5,6 +5,7 @@ use collscope_model::job::{Liveness, OpRecord, OpState, Rank, Time};
 
 use crate::clocks::{Clocks, MILLISECOND, SECOND, nanoseconds};
 use crate::matching::Matching;
+use crate::threads::Threads;
 
 /// The shortest wait that counts as a hang while the job may still go on.
 pub const LIVE_PATIENCE: i64 = SECOND;
@@ -62,7 +63,8 @@ pub struct Timeline<'a> {
 impl<'a> Timeline<'a> {
     pub fn new(matching: &Matching<'a>, view: View) -> Self {
         let (records, clocks) = (matching.job.ranks(), Clocks::new(matching));
-        let ranks: Vec<RankTimes> = records.iter().map(|rank| landmarks(rank, view)).collect();
+        let ranks: Vec<RankTimes> = Threads::for_job(matching.job)
+            .map(records.iter().collect(), &|rank| landmarks(rank, view));
         let failures = ranks.iter().enumerate().filter_map(|(rank, times)| {
             let op = times.failure?;
             Some(Trouble { at: clocks.moment(rank, op.end), is_timeout: timed_out(op) })

@@ -26,6 +26,7 @@ pub use matched::{MatchedOp, MatchedOps, OpRef};
 pub use sequence::{Entry, Participant, Sequence, SequenceKind};
 
 use crate::sorted;
+use crate::threads::Threads;
 use sequence::Draft;
 
 /// Marks an op that is in no sequence.
@@ -69,9 +70,11 @@ impl<'a> Matching<'a> {
             by_rank: vec![Vec::new(); job.ranks().len()],
             by_op: job.ranks().iter().map(|rank| vec![UNMATCHED; rank.ops.len()]).collect(),
         };
-        let mut drafts = transfers::pair(job, |comm, place| matching.global_rank(comm, place));
-        drafts.extend(collectives::gather(job, world_size));
-        drafts.into_iter().for_each(|draft| matching.add(draft));
+        let (transfers, collectives) = Threads::for_job(job).join(
+            || transfers::pair(job, |comm, place| matching.global_rank(comm, place)),
+            || collectives::gather(job, world_size),
+        );
+        transfers.into_iter().chain(collectives).for_each(|draft| matching.add(draft));
         matching
     }
 

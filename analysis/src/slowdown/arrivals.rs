@@ -5,8 +5,8 @@ use collscope_model::job::{History, OpRecord, Rank};
 
 use super::clocks::Clocks;
 use super::kinds::CallKinds;
-use super::threads::Threads;
 use crate::matching::{Matching, synchronises};
+use crate::threads::Threads;
 
 /// Stands for no [`Arrival`].
 pub(super) const NONE: u32 = u32::MAX;

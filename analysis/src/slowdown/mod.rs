@@ -31,7 +31,6 @@ mod stages;
 mod steps;
 mod suspects;
 mod table;
-mod threads;
 mod timeline;
 
 use std::ops::Range;
@@ -46,6 +45,7 @@ pub use stages::Place;
 pub use table::Span;
 
 use crate::matching::Matching;
+use crate::threads::Threads;
 use arrivals::{Arrivals, Coverage};
 use even::Even;
 use kinds::{CallKind, CallKinds};
@@ -55,7 +55,6 @@ use stages::Roles;
 use steps::{Origin, Steps};
 use suspects::Baselines;
 use table::Table;
-use threads::Threads;
 use timeline::{Segment, Timeline};
 
 /// The share of the step time that a culprit, or any other loss, must cost to be named.
@@ -202,7 +201,7 @@ impl Timing {
 impl<'a> Study<'a> {
     fn new(matching: &'a Matching<'a>) -> Option<Self> {
         let (job, kinds) = (matching.job, CallKinds::default());
-        let threads = Threads::for_ops(job.records());
+        let threads = Threads::for_job(job);
         let (arrivals, intervals) = Arrivals::new(matching, &kinds, threads);
         let kinds = kinds.into_list();
         let mut lines = threads.map(intervals, &|intervals| Timeline::new(&intervals, &arrivals));

@@ -67,6 +67,12 @@ struct Archive<'a> {
     members: Vec<File>,
 }
 
+/// The name of each unpacked file in its archive, by its temporary one.
+fn known_names(files: &[File]) -> FxHashMap<&Path, &Path> {
+    let unpacked = files.iter().filter(|file| file.location() != file.path);
+    unpacked.map(|file| (file.location(), &*file.path)).collect()
+}
+
 impl Unpacker {
     /// The files in an archive, and what is wrong with it.
     pub fn unpack(
@@ -113,8 +119,7 @@ impl Unpacker {
         if self.has_lost_files.load(Ordering::Relaxed) {
             job.add_unattributed_file();
         }
-        let unpacked = files.iter().filter(|file| file.location() != file.path);
-        let names: FxHashMap<&Path, &Path> = unpacked.map(|f| (f.location(), &*f.path)).collect();
+        let names = known_names(files);
         for path in job.ranks_mut().iter_mut().filter_map(|rank| rank.path.as_mut()) {
             if let Some(&name) = names.get(&**path) {
                 *path = name.into();
@@ -123,6 +128,21 @@ impl Unpacker {
         for path in job.observations_mut().iter_mut().filter_map(|seen| seen.file.as_mut()) {
             if let Some(&name) = names.get(&**path) {
                 *path = name.into();
+            }
+        }
+        self.rename_in(job.warnings_mut(), files);
+    }
+
+    /// Puts the names that the user knows in place of the temporary ones.
+    pub fn rename_in(&self, warnings: &mut [String], files: &[File]) {
+        let Some(Ok(folder)) = self.folder.get() else { return };
+        let (folder, names) = (folder.path().to_string_lossy(), known_names(files));
+        for warning in warnings {
+            let Some(start) = warning.find(&*folder) else { continue };
+            let mut ends = warning[start..].match_indices([':', ' ']).map(|(end, _)| start + end);
+            let named = |end| Some((end, *names.get(Path::new(&warning[start..end]))?));
+            if let Some((end, name)) = ends.find_map(named) {
+                warning.replace_range(start..end, &name.to_string_lossy());
             }
         }
     }

@@ -135,6 +135,7 @@ pub fn load_with_runs(
     };
     let (mut jobs, unusable): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(is_usable);
     warnings.extend(unusable.iter().flat_map(Job::warnings).cloned());
+    unpacker.rename_in(&mut warnings, &files);
     if jobs.is_empty() && !consoles.is_empty() {
         // A log that shows no op is a run all the same.
         jobs.push(Job::default());

@@ -83,6 +83,13 @@ fn evidence_names_the_file_in_the_archive() {
 }
 
 #[test]
+fn a_warning_names_the_record_in_the_archive() {
+    let log = ("job.log".into(), read("causes-run/exception/job.log"));
+    let files = vec![log, ("a b.record".into(), b"COLLSCOP".to_vec())];
+    assert_warns(&Folder::new().file("job.tar", tar(&files)).load(), &["job.tar/a b.record: "]);
+}
+
+#[test]
 fn a_rank_whose_file_a_cut_archive_lost_is_not_blamed() {
     let files = files_of("torch-2.16-gloo/wrapped/pickle");
     let kept = tar(&files[..files.len() - 1].to_vec()).len() - 1024;

@@ -248,6 +248,11 @@ impl JobBuilder {
         self.job.warnings.push(warning.into());
     }
 
+    /// The warnings so far.
+    pub fn warnings_mut(&mut self) -> &mut [String] {
+        &mut self.job.warnings
+    }
+
     /// Sorts the ranks and completes each communicator's membership from them.
     pub fn finish(self) -> Job {
         let mut job = self.job;

@@ -5,16 +5,18 @@ use std::num::NonZero;
 use std::panic::resume_unwind;
 use std::thread;
 
+use collscope_model::Job;
+
 const LARGE_OPS: usize = 500_000;
 const MOST_THREADS: usize = 16;
 
 #[derive(Clone, Copy)]
-pub(super) struct Threads(usize);
+pub(crate) struct Threads(usize);
 
 impl Threads {
-    pub fn for_ops(ops: usize) -> Self {
+    pub fn for_job(job: &Job) -> Self {
         let cores = || thread::available_parallelism().map_or(1, NonZero::get);
-        Self(if ops < LARGE_OPS { 1 } else { cores().min(MOST_THREADS) })
+        Self(if job.records() < LARGE_OPS { 1 } else { cores().min(MOST_THREADS) })
     }
 
     pub fn join<A: Send, B>(self, a: impl FnOnce() -> A + Send, b: impl FnOnce() -> B) -> (A, B) {
