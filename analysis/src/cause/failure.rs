@@ -89,7 +89,8 @@ impl<'a> Failures<'_, 'a> {
                 doubtful.retain(|&rank| facts.first_wait(rank).is_none());
             } else if copies > ranks.len() || facts.has_nameless_victims() {
                 doubtful.append(&mut ranks);
-            } else if ranks.is_empty() {
+            }
+            if ranks.is_empty() && doubtful.is_empty() {
                 doubtful = facts.few_that_never_waited();
             }
         }

@@ -208,3 +208,9 @@ pub fn advice(found: &Explanation<'_>) -> &'static str {
     };
     lead.advice.unwrap_or(by_kind)
 }
+
+/// Why these ranks are suspects, when the failure names no rank.
+pub fn awaited(ranks: &[u32]) -> Option<String> {
+    let who = words::ranks(ranks);
+    (!ranks.is_empty()).then(|| format!("when the job ended, others were waiting for {who}"))
+}

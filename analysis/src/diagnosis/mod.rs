@@ -128,7 +128,7 @@ fn report<'a>(
     if recorded {
         notes.extend(wording::remarks(graph, &causes));
     }
-    let cause = recorded.then(|| observed::join(matching.job, &mut causes, &mut notes)).flatten();
+    let cause = recorded.then(|| observed::join(graph, &mut causes, &mut notes)).flatten();
     let timing = timing.unwrap_or_default();
     let (slowdown, savings) = (timing.slowdown, timing.savings(matching));
     let onset_step = timing.onset.map(|onset| onset.step);

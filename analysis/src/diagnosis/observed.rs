@@ -6,6 +6,7 @@
 use collscope_model::Job;
 use collscope_model::job::{ObservationKind, Outcome, Source};
 
+use super::graph::Graph;
 use crate::cause::{self, Basis, Cause, CauseKind, Explanation, wording};
 use crate::finding::Verdict::{
     self, AllStuck, DeadRank, Deadlock, Healthy, Inconclusive, Mismatch, MissingRank, Running,
@@ -47,7 +48,8 @@ fn row(found: &Explanation<'_>) -> (Verdict, &'static [Verdict]) {
 }
 
 /// Joins what was observed to the findings about the ops, of which the first gives the verdict.
-pub fn join(job: &Job, causes: &mut Vec<Finding>, notes: &mut Vec<Finding>) -> Option<Cause> {
+pub fn join(graph: &Graph, causes: &mut Vec<Finding>, notes: &mut Vec<Finding>) -> Option<Cause> {
+    let job = graph.evidence.matching.job;
     let FindingKind::Verdict(verdict) = causes.first()?.kind else { return None };
     let went_well = matches!(verdict, Healthy | Running | Straggler);
     let Some(found) = cause::explain(job).filter(|found| !went_well || is_certain(found)) else {
@@ -79,6 +81,13 @@ pub fn join(job: &Job, causes: &mut Vec<Finding>, notes: &mut Vec<Finding>) -> O
         .with(wording::quotes(&found))
         .with(wording::victims(&found));
     finding.next_action = Some(wording::advice(&found).into());
+    if found.basis == Basis::Failed && found.culprits.is_empty() && found.suspects.is_empty() {
+        // A launcher that kills the other ranks at once leaves only this trace of the first.
+        let awaited = graph.ops.iter().flat_map(|op| &op.blockers).copied();
+        let idle = awaited.filter(|&rank| graph.waits[rank].is_empty());
+        finding.suspects = graph.evidence.matching.globals(idle);
+        finding.details.extend(wording::awaited(&finding.suspects));
+    }
     let mut outranked = std::mem::replace(causes, vec![finding]);
     if own_verdict == Inconclusive {
         let suspects =

@@ -219,7 +219,11 @@ fn break_ties(mut all: Vec<&mut Conclusion>) {
         votes && found.culprits.is_empty() && !found.suspects.is_empty()
     };
     let mut blamed = sorted(all.iter().flat_map(|found| found.culprits.iter().copied()));
-    let ties = sorted(all.iter().filter(|found| is_tie(found)).map(|found| &found.suspects));
+    // One rank that is lined up wrongly, having not yet waited for what it posted, differs from
+    // all its peers.
+    let is_certain = |found: &Conclusion| !found.assumptions.contains(&Assumption::TransfersLineUp);
+    let ties = all.iter().filter(|found| is_tie(found) && is_certain(found));
+    let ties = sorted(ties.map(|found| &found.suspects));
     if let ([], [first, others @ ..]) = (&blamed[..], &ties[..]) {
         let in_all = |rank: &u32| others.iter().all(|tie| tie.binary_search(rank).is_ok());
         let common: Vec<u32> = first.iter().copied().filter(in_all).collect();

@@ -1,7 +1,9 @@
 //! MPI's rules, on records written out by hand. `tests/mpi-verdicts` runs real jobs.
 
 use collscope_analysis::diagnosis::{Verdict, diagnose};
-use collscope_model::job::{Call, Liveness, MessageTag, Numbering, Wait};
+use collscope_model::job::{
+    Call, Liveness, MessageTag, Numbering, Observation, ObservationKind, Wait,
+};
 use collscope_model::{DType, Job, OpKind};
 
 use crate::jobs::*;
@@ -164,4 +166,25 @@ fn a_waitall_that_a_posted_message_holds_up_is_no_stall() {
     open(&mut script, 1, tagged(send(8, 2), 0), Wait::Blocked);
     script.op(2, WORLD, tagged(recv(8, 1), 0), DONE);
     check(&script, Verdict::MissingRank, &[0], &[]);
+}
+
+#[test]
+fn a_rank_that_posted_a_collective_and_left_holds_up_those_still_in_it() {
+    let mut script = live(3);
+    let call = Call { nonblocking: true, ..all_reduce() };
+    open(&mut script, 0, call.clone(), Wait::Blocked);
+    open(&mut script, 1, call.clone(), Wait::Posted);
+    script.op(2, WORLD, call, DONE);
+    check(&script, Verdict::MissingRank, &[1], &[]);
+}
+
+#[test]
+fn a_kill_that_names_no_rank_makes_a_suspect_of_the_one_that_was_awaited() {
+    let mut script = Script::new(3);
+    script.warm_up(WORLD, 2);
+    (1..3).for_each(|rank| open(&mut script, rank, all_reduce(), Wait::Blocked));
+    script.fate(0..3, Liveness::Silent, 6.0);
+    let mut job = job(&script).into_builder();
+    job.observe(Observation::new(ObservationKind::Signal(9), "Killed (signal 9)"));
+    expect(&diagnose(&job.finish()), Verdict::DeadRank, &[], &[0]);
 }

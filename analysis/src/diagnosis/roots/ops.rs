@@ -55,7 +55,8 @@ fn ends_with_others(waiter: &Waiter) -> bool {
 fn stalls<'a>(graph: &Graph, id: usize, held: &[bool]) -> Vec<Root<'a>> {
     let (evidence, op) = (graph.evidence, &graph.ops[id]);
     let died = op.waiters().any(|rank| graph.roles[rank] == Role::Dead);
-    if op.finished.is_empty() || !op.blockers.is_empty() || died {
+    // A rank that only posted its part may have sent it to some peers, and still owe it to others.
+    if op.finished.is_empty() || !op.blockers.is_empty() || !op.posted.is_empty() || died {
         return Vec::new();
     }
     let begun =
