@@ -86,9 +86,11 @@ impl Comm {
         Self { handle, id, name, members, children, open_probe, record }
     }
 
-    pub fn world(library: &Library, id: u64, place: Place) -> Self {
-        let name = "MPI_COMM_WORLD".to_owned();
-        Self::new(library.abi.comm_world, Some(id), name, Members::of_world(place))
+    pub fn world(library: &Library, place: Place) -> Self {
+        let name = "MPI_COMM_WORLD";
+        // Worlds of one rank are many, as under a launcher that is not MPI's.
+        let id = id_from((name, place.size, (place.size == 1).then(std::process::id)));
+        Self::new(library.abi.comm_world, Some(id), name.to_owned(), Members::of_world(place))
     }
 
     /// This rank's place in the record.
@@ -219,7 +221,7 @@ impl Comms {
         }
         let place = library.place_in(handle)?;
         let comm = match is_world {
-            true => Comm::world(library, crate::world::id(place), place),
+            true => Comm::world(library, place),
             false => Comm::new(handle, None, String::new(), Members::unknown(place)),
         };
         let mut all = self.all.lock();

@@ -8,14 +8,9 @@ use collscope_config::{Launcher, LauncherKind};
 use collscope_profiler::resident;
 
 use crate::call::Call;
-use crate::comms::{Comm, id_from};
+use crate::comms::Comm;
 use crate::library::Place;
 use crate::wrapper::{Wrapper, end};
-
-/// The id of `MPI_COMM_WORLD`. Worlds of one rank are many, as under a launcher that is not MPI's.
-pub(crate) fn id(place: Place) -> u64 {
-    id_from(("MPI_COMM_WORLD", place.size, (place.size == 1).then(std::process::id)))
-}
 
 /// What an MPI launcher says that the world will be, so that a hang in `MPI_Init` is recorded.
 fn expected_place() -> Option<Place> {
@@ -27,7 +22,7 @@ fn expected_place() -> Option<Place> {
 pub(crate) extern "C-unwind" fn init(wrapper: &Wrapper, call: Call) -> c_int {
     let (mpi, library) = (wrapper.mpi, wrapper.mpi.library);
     let begin = |place, site| {
-        let world = Comm::world(library, id(place), place);
+        let world = Comm::world(library, place);
         let op = world.begin_rare(mpi, wrapper.named_op(site).uncounted());
         (world, op)
     };

@@ -4,13 +4,14 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::AtomicI32;
 
 use collscope_profiler::resident;
-pub(crate) use collscope_profiler::resident::guarded;
+use collscope_profiler::resident::guarded;
 
 use crate::comm::Identity;
-use crate::descriptor::{self, Descriptor, Text};
+use crate::descriptor::{self, Descriptor};
 use crate::handle::{Handle, Tag};
 use crate::logger::{self, NcclLogger};
 use crate::release::{Mask, Release, Request};
+use crate::text::Text;
 use crate::{handler, links, second, setup};
 
 const SUCCESS: c_int = 0;

@@ -3,8 +3,7 @@
 //! NCCL leaves padding and unused fields uninitialised, so a descriptor is never
 //! borrowed whole: each field that the event and version define is read on its own.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::marker::PhantomData;
+use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 
 use collscope_profiler::{DType, OpKind};
@@ -13,6 +12,7 @@ use crate::handle::Handle;
 use crate::links::ProxyOp;
 use crate::names::{self, TypeByte};
 use crate::open_call::Arguments;
+use crate::text::Text;
 
 // Event types, which are also the mask's bits.
 pub(crate) const GROUP: u64 = 1 << 0;
@@ -260,29 +260,6 @@ impl DescriptorCopy {
     pub unsafe fn step(&self, kind: u64) -> Option<u32> {
         // SAFETY: it is the only field of that.
         (kind == PROXY_STEP).then(|| unsafe { self.as_ptr().add(1).cast::<u32>().read() })
-    }
-}
-
-/// One of NCCL's C strings, or null.
-#[derive(Clone, Copy)]
-pub(crate) struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
-
-impl<'a> Text<'a> {
-    /// # Safety
-    /// `string` is null, or a C string that lasts for `'a`.
-    #[inline]
-    pub unsafe fn new(string: *const c_char) -> Self {
-        Self(string, PhantomData)
-    }
-
-    #[inline]
-    pub fn address(self) -> usize {
-        self.0.addr()
-    }
-
-    pub fn bytes(self) -> &'a [u8] {
-        // SAFETY: as promised to `new`.
-        if self.0.is_null() { &[] } else { unsafe { CStr::from_ptr(self.0) }.to_bytes() }
     }
 }
 

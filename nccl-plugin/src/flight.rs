@@ -14,7 +14,6 @@ use std::sync::Arc;
 use collscope_profiler::{ActiveOp, Phase, Profiler, Timer, Timing};
 
 use crate::clock::{GpuClock, Offset};
-use crate::comm::Place;
 use crate::handle::{Handle, SERIAL_MASK, Tag};
 use crate::kernel::{Channels, Expected, Kernel};
 use crate::queue::Queue;
@@ -131,8 +130,14 @@ pub(crate) struct Flight {
 }
 
 impl Flight {
-    pub fn new(profiler: Profiler, clock: Arc<GpuClock>, request: &Request, place: &Place) -> Self {
-        let (config, &Place { cell, first_serial, .. }) = (profiler.config(), place);
+    pub fn new(
+        profiler: Profiler,
+        clock: Arc<GpuClock>,
+        request: &Request,
+        cell: usize,
+        first_serial: u64,
+    ) -> Self {
+        let config = profiler.config();
         let capacity = config.buffer_size.clamp(CAPACITY.0, CAPACITY.1);
         Self {
             entries: Queue::new(

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use collscope_profiler::resident::guarded;
 use collscope_profiler::{OpKind, SpinLock};
 use collscope_record::layout::LinkKey;
 
-use crate::abi::guarded;
 use crate::comm::{Comm, Identity, Origin, Place};
 use crate::descriptor::Event;
 use crate::draft::{Draft, End};

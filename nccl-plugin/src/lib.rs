@@ -42,3 +42,5 @@ mod release;
 mod second;
 mod sequence;
 mod setup;
+#[allow(unsafe_code)]
+mod text;

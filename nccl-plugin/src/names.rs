@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use collscope_profiler::{DType, Label, OpKind};
 use rustc_hash::FxHashMap;
 
-use crate::descriptor::Text;
+use crate::text::Text;
 
 /// NCCL has 7 algorithms, 3 protocols and some 20 symmetric-memory kernels.
 const MAX_ALGOS: usize = 64;

@@ -3,10 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use collscope_profiler::Profiler;
-use collscope_profiler::resident::{self, PerProcess};
+use collscope_profiler::resident::{self, PerProcess, guarded};
 use parking_lot::Mutex;
 
-use crate::abi::guarded;
 use crate::clock::GpuClock;
 use crate::{handler, links, process};
 

@@ -103,7 +103,13 @@ impl Comm {
         });
         let is_timed = request.mask & (KERNEL_CH | PROXY_OP) != 0;
         let mut comm = Self {
-            flight: Flight::new(profiler.clone(), session.clock(device), &request, place),
+            flight: Flight::new(
+                profiler.clone(),
+                session.clock(device),
+                &request,
+                place.cell,
+                place.first_serial,
+            ),
             recorder: if is_timed { builder } else { builder.sampling_weight(0) }.register(),
             id: identity.id,
             rank: identity.rank,

@@ -235,13 +235,14 @@ impl<'a, 'j> Filling<'a, 'j> {
         process: &Process,
         places: &Places,
     ) -> Result<(), RecordError> {
-        let seat = |facts: &CommFacts| {
+        let membership = |facts: &CommFacts| {
             let &(draft, index) = places.get(&facts.serial)?;
             let rank = &self.drafts[draft].rank;
             let (comm, comm_rank, rank) = (rank.members[index].comm, facts.rank, rank.rank);
             Some(links::Membership { id: facts.id, comm, comm_rank, rank })
         };
-        let found = links::read(file, process.comms.iter().filter_map(seat), self.limits.tight)?;
+        let found =
+            links::read(file, process.comms.iter().filter_map(membership), self.limits.tight)?;
         if found.some_left_out {
             let path = process.path.display();
             self.warnings.push(format!("{path} lacks network connections that did not fit"));

@@ -14,27 +14,27 @@ use super::identity::Plan;
 use super::{Ending, Op, Record, What};
 use crate::import::limits::MAX_MEMBERSHIPS;
 
-/// A handle's rank, as an index into the plan's seats, and its member there.
+/// A handle's rank, as an index into the plan's ranks, and its member there.
 type Home = (usize, u32);
 
 /// Adds the processes to the job.
 pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder) {
     let mut unused =
-        plan.seats.iter().filter_map(|seat| Some(seat.rank? + 1)).max().max(plan.world_size);
+        plan.ranks.iter().filter_map(|planned| Some(planned.rank? + 1)).max().max(plan.world_size);
     let mut ranks: Vec<Rank> = Vec::new();
     let logs_inits = locals.iter().any(|local| local.process.inits().next().is_some());
-    for seat in &plan.seats {
-        let process = &locals[seat.process].process;
+    for planned in &plan.ranks {
+        let process = &locals[planned.process].process;
         let number =
-            seat.rank.unwrap_or_else(|| unused.replace(unused.unwrap_or(0) + 1).unwrap_or(0));
+            planned.rank.unwrap_or_else(|| unused.replace(unused.unwrap_or(0) + 1).unwrap_or(0));
         let mut rank = Rank::new(number, source);
         (rank.path, rank.host) = (Some(process.path.clone()), process.host.clone());
-        (rank.pid, rank.identified) = (process.pid, seat.rank.is_some());
+        (rank.pid, rank.identified) = (process.pid, planned.rank.is_some());
         if process.ending == Ending::Exited {
             rank.liveness = Liveness::Exited;
         }
         // Where NCCL logs creations, a communicator without one shows that the log's start is lost.
-        let mut handles = locals[seat.process].handles.iter();
+        let mut handles = locals[planned.process].handles.iter();
         let has_start =
             handles.all(|handle| handle.origin != Origin::Unknown || handle.same_as.is_some());
         let is_cut =
@@ -54,8 +54,9 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
     let mut joined: Vec<(Home, Handle, Ending)> = Vec::new();
     for (local, places) in locals.into_iter().zip(&plan.places) {
         let mut homes: Vec<Option<Home>> = Vec::new();
-        let mut seats = places.iter().flatten().map(|place| place.seat);
-        let is_one_rank = seats.next().is_none_or(|first| seats.all(|seat| seat == first));
+        let mut indices = places.iter().flatten().map(|place| place.rank_index);
+        let is_one_rank =
+            indices.next().is_none_or(|first| indices.all(|rank_index| rank_index == first));
         let has_tasks = local.process.records.iter().find_map(|record| match &record.what {
             What::Op(op) => Some(op.task.is_some()),
             _ => None,
@@ -71,7 +72,8 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
                 _ => None,
             };
             let comm = job.comm_mut(id);
-            comm.parent = parent.map(|(seat, member)| ranks[seat].members[member as usize].comm);
+            comm.parent =
+                parent.map(|(rank_index, member)| ranks[rank_index].members[member as usize].comm);
             comm.unidentified |= !place.certain;
             comm.even_gathers = true;
             if let (None, Some(size)) = (comm.size, handle.size.or(handle.rank.map(|r| r + 1))) {
@@ -84,7 +86,7 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
                     format!("its communicators exceed the limit of {MAX_MEMBERSHIPS} ranks in all");
                 return job.warn(format!("{path}: left out: {why}"));
             }
-            let rank = &mut ranks[place.seat];
+            let rank = &mut ranks[place.rank_index];
             let history = match () {
                 () if local.process.ending == Ending::Cut || !logs_ops => History::Mentioned,
                 () if handle.head_missing => History::Window,
@@ -97,7 +99,7 @@ pub fn add(locals: Vec<Local>, plan: &Plan, source: Source, job: &mut JobBuilder
             let batches_unmarked = !local.process.shows_groups && !has_tasks;
             rank.members.push(Member { batches_unmarked, ..Member::new(id, handle.rank, history) });
             rank.all_comms_listed &= logs_ops && !handle.head_missing;
-            let home = (place.seat, rank.members.len() as u32 - 1);
+            let home = (place.rank_index, rank.members.len() as u32 - 1);
             homes.push(Some(home));
             joined.push((home, handle.clone(), local.process.ending));
         }
@@ -133,7 +135,7 @@ impl<'a> Writer<'a> {
     }
 
     fn write_all(mut self) {
-        let first_seat = self.homes.iter().flatten().next().map(|home| home.0);
+        let first_index = self.homes.iter().flatten().next().map(|home| home.0);
         for (index, record) in self.local.process.records.iter().enumerate() {
             let home = self.local.subjects[index].and_then(|handle| self.homes[handle as usize]);
             let made = self.made.get(&index).copied();
@@ -179,15 +181,15 @@ impl<'a> Writer<'a> {
                 (What::Other(name), _) => EventKind::Other { name: name.clone() },
                 _ => continue,
             };
-            if let Some(seat) = home.map(|home| home.0).or(first_seat) {
-                push_event(&mut self.ranks[seat], record, kind);
+            if let Some(rank_index) = home.map(|home| home.0).or(first_index) {
+                push_event(&mut self.ranks[rank_index], record, kind);
             }
         }
     }
 
     fn op(&mut self, record: &Record, op: &Op, home: Home) {
-        let (seat, member) = home;
-        let rank = &mut self.ranks[seat];
+        let (rank_index, member) = home;
+        let rank = &mut self.ranks[rank_index];
         let next = match op.call.kind {
             kind if kind.is_p2p() => self.transfers.entry((home, kind, op.call.peer)).or_default(),
             _ => rank.members[member as usize].progress.enqueued.get_or_insert(0),
@@ -198,7 +200,7 @@ impl<'a> Writer<'a> {
         // The text form of RCCL's log does not say which thread opened a group.
         let thread = if self.open.contains_key(&record.thread) { record.thread } else { None };
         if let Some((1.., touched)) = self.open.get_mut(&thread) {
-            made.group = *touched.entry(seat).or_insert_with(|| {
+            made.group = *touched.entry(rank_index).or_insert_with(|| {
                 self.groups += 1;
                 push_event(rank, record, EventKind::GroupStart { group: self.groups });
                 self.groups
@@ -224,8 +226,8 @@ impl<'a> Writer<'a> {
         let Some((depth @ 1.., touched)) = self.open.get_mut(&record.thread) else { return };
         *depth -= 1;
         if *depth == 0 {
-            for (seat, group) in std::mem::take(touched) {
-                push_event(&mut self.ranks[seat], record, EventKind::GroupEnd { group });
+            for (rank_index, group) in std::mem::take(touched) {
+                push_event(&mut self.ranks[rank_index], record, EventKind::GroupEnd { group });
             }
         }
     }
@@ -250,8 +252,8 @@ fn settle(
     // For each communicator: the ranks that began to destroy it, and how many ops they had issued.
     let mut leavers: FxHashMap<CommId, (u32, FxHashSet<u64>)> = FxHashMap::default();
     let mut created: FxHashSet<CommId> = FxHashSet::default();
-    for &((seat, member), ref handle, ending) in joined {
-        let member = &ranks[seat].members[member as usize];
+    for &((rank_index, member), ref handle, ending) in joined {
+        let member = &ranks[rank_index].members[member as usize];
         if handle.destroyed && (handle.drained || ending == Ending::Open) {
             let (count, issued) = leavers.entry(member.comm).or_default();
             *count += 1;
@@ -260,8 +262,8 @@ fn settle(
         created.extend((!handle.unfinished).then_some(member.comm));
     }
     let init = Arc::new(Call { name: Some("init".into()), ..Call::new(OpKind::Other) });
-    for &((seat, index), ref handle, ending) in joined {
-        let rank = &mut ranks[seat];
+    for &((rank_index, index), ref handle, ending) in joined {
+        let rank = &mut ranks[rank_index];
         let member = &mut rank.members[index as usize];
         let all_left = leavers.get(&member.comm).is_some_and(|(count, issued)| {
             Some(*count) == job.comm_mut(member.comm).size && issued.len() == 1

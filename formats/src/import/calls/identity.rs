@@ -94,14 +94,14 @@ fn shorten(id: &str) -> String {
 }
 
 /// One rank of the job.
-pub struct Seat {
+pub struct PlannedRank {
     pub process: usize,
     pub rank: Option<u32>,
 }
 
 /// Where a handle goes in the job.
 pub struct Place {
-    pub seat: usize,
+    pub rank_index: usize,
     pub id: Arc<str>,
     /// Its ops can be matched with those of the others that have this id.
     pub certain: bool,
@@ -109,7 +109,7 @@ pub struct Place {
 
 /// The job's ranks and communicators.
 pub struct Plan {
-    pub seats: Vec<Seat>,
+    pub ranks: Vec<PlannedRank>,
     /// By process and handle; `None` for a handle that turned out to be another.
     pub places: Vec<Vec<Option<Place>>>,
     pub world_size: Option<u32>,
@@ -120,25 +120,25 @@ type Claims = Vec<(usize, usize)>;
 
 /// Decides who is who.
 pub fn plan(locals: &[Local]) -> Plan {
-    let mut plan = Plan { seats: Vec::new(), places: Vec::new(), world_size: None };
+    let mut plan = Plan { ranks: Vec::new(), places: Vec::new(), world_size: None };
     let mut order: FxHashMap<Key, usize> = FxHashMap::default();
     let mut comms: Vec<(Key, Claims)> = Vec::new();
     for (process, local) in locals.iter().enumerate() {
         let slots = slots(local, locals.len());
-        let mut seats: FxHashMap<u32, usize> = FxHashMap::default();
+        let mut by_slot: FxHashMap<u32, usize> = FxHashMap::default();
         let mut places = Vec::new();
         for (index, key) in name(local, Some(&slots)).into_iter().enumerate() {
             places.push(key.map(|key| {
-                let seat = *seats.entry(slots[index]).or_insert_with(|| {
-                    plan.seats.push(Seat { process, rank: None });
-                    plan.seats.len() - 1
+                let rank_index = *by_slot.entry(slots[index]).or_insert_with(|| {
+                    plan.ranks.push(PlannedRank { process, rank: None });
+                    plan.ranks.len() - 1
                 });
                 let comm = *order.entry(key.clone()).or_insert_with(|| {
                     comms.push((key.clone(), Vec::new()));
                     comms.len() - 1
                 });
                 comms[comm].1.push((process, index));
-                Place { seat, id: key.id, certain: true }
+                Place { rank_index, id: key.id, certain: true }
             }));
         }
         plan.places.push(places);
@@ -153,7 +153,7 @@ pub fn plan(locals: &[Local]) -> Plan {
             let in_range = |rank| size.is_none_or(|size| rank < size) && ranks.insert(rank);
             handle.size.is_none_or(|own| Some(own) == size) && handle.rank.is_none_or(in_range)
         }) && size.is_none_or(|size| claims.len() <= size as usize);
-        let holds_everyone = size.is_some_and(|size| size as usize >= plan.seats.len());
+        let holds_everyone = size.is_some_and(|size| size as usize >= plan.ranks.len());
         let ranked = key.logged || ranks.len() == claims.len();
         let aligned =
             claims.iter().map(handle).all(|handle| !handle.guessed && !handle.head_missing);
@@ -176,22 +176,22 @@ pub fn plan(locals: &[Local]) -> Plan {
     plan.world_size = world.map(|(size, _)| size);
     for claim in world.map_or(&[][..], |(_, claims)| claims) {
         if let Some(place) = &plan.places[claim.0][claim.1] {
-            plan.seats[place.seat].rank = handle(claim).rank;
+            plan.ranks[place.rank_index].rank = handle(claim).rank;
         }
     }
-    use_labels(&mut plan.seats, locals);
+    use_labels(&mut plan.ranks, locals);
     plan
 }
 
 /// Takes the launcher's numbers for the ranks that have none, if they can be global ranks.
-fn use_labels(seats: &mut [Seat], locals: &[Local]) {
-    let label = |seat: &Seat| locals[seat.process].process.label;
+fn use_labels(ranks: &mut [PlannedRank], locals: &[Local]) {
+    let label = |planned: &PlannedRank| locals[planned.process].process.label;
     let mut taken = FxHashSet::default();
-    let usable = seats.iter().all(|seat| {
-        let agrees = seat.rank.zip(label(seat)).is_none_or(|(rank, label)| rank == label);
-        agrees && seat.rank.or(label(seat)).is_none_or(|rank| taken.insert(rank))
+    let usable = ranks.iter().all(|planned| {
+        let agrees = planned.rank.zip(label(planned)).is_none_or(|(rank, label)| rank == label);
+        agrees && planned.rank.or(label(planned)).is_none_or(|rank| taken.insert(rank))
     });
-    for seat in seats.iter_mut().filter(|_| usable) {
-        seat.rank = seat.rank.or(label(seat));
+    for planned in ranks.iter_mut().filter(|_| usable) {
+        planned.rank = planned.rank.or(label(planned));
     }
 }

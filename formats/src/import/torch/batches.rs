@@ -93,12 +93,12 @@ pub fn resolve(
 ) {
     let (mut start, mut kept, mut groups) = (0, 0, 0);
     while start < ops.len() {
-        let (lane, first) = (ops[start].member, ids[start]);
+        let (member, first) = (ops[start].member, ids[start]);
         let mut end = start + 1;
         while end < ops.len()
             && !ids[end - 1].closes_batch
             && (ops[end].member, ids[end].collective, ids[end].p2p)
-                == (lane, first.collective, first.p2p)
+                == (member, first.collective, first.p2p)
         {
             end += 1;
         }
@@ -118,7 +118,7 @@ pub fn resolve(
             let Numbers { seq, other, .. } = Numbers::of(&ops[start], first);
             // The status may hold the number of an earlier op of the other kind.
             let is_past = |done: u64| done >= seq.max(1) && (done > other || calls.len() > 1);
-            if last_is_gone && finished_up_to(lane).is_some_and(is_past) {
+            if last_is_gone && finished_up_to(member).is_some_and(is_past) {
                 ops[calls.clone()].iter_mut().for_each(|op| op.state = SUCCESS);
             }
         }
@@ -131,7 +131,7 @@ pub fn resolve(
         };
         let mut folded = (calls.len() > 1 || closed).then(|| fold(&ops[calls.clone()], headless));
         // An entry that closes an empty batch stands for the calls in it, if it took a number.
-        let lone = calls.is_empty() && !headless && took_number(&ops[..kept], ids, lane, first);
+        let lone = calls.is_empty() && !headless && took_number(&ops[..kept], ids, member, first);
         let mut has_collective = false;
         for index in if lone { start..end } else { calls } {
             if !is_p2p(&ops[index]) {
@@ -160,9 +160,9 @@ fn is_p2p(op: &OpRecord) -> bool {
 }
 
 /// Whether an entry's collective number is new in its group.
-fn took_number(before: &[OpRecord], ids: &[Ids], lane: u32, entry: Ids) -> bool {
+fn took_number(before: &[OpRecord], ids: &[Ids], member: u32, entry: Ids) -> bool {
     let mut recent = before.iter().zip(ids).rev().take(4096);
-    match recent.find(|(op, _)| op.member == lane) {
+    match recent.find(|(op, _)| op.member == member) {
         Some((_, previous)) => entry.collective > previous.collective,
         None => entry.collective > 0 && entry.p2p == 0,
     }
@@ -191,11 +191,11 @@ fn fold(batch: &[OpRecord], headless: bool) -> Option<Call> {
     Some(folded)
 }
 
-/// Gives every op its `seq`, and tallies each of the `lanes` groups.
-pub fn number(ops: &mut [OpRecord], ids: &[Ids], lanes: usize) -> Vec<Tally> {
-    let mut tallies = vec![Tally::default(); lanes];
+/// Gives every op its `seq`, and tallies each of so many groups.
+pub fn number(ops: &mut [OpRecord], ids: &[Ids], groups: usize) -> Vec<Tally> {
+    let mut tallies = vec![Tally::default(); groups];
     // Each group's last collective number and record id.
-    let mut last: Vec<Option<(u64, Option<u64>)>> = vec![None; lanes];
+    let mut last: Vec<Option<(u64, Option<u64>)>> = vec![None; groups];
     let mut transfers: FxHashMap<(u32, OpKind, Option<u32>), u64> = FxHashMap::default();
     let mut gapless_from = None;
     for (index, (op, id)) in ops.iter_mut().zip(ids).enumerate() {

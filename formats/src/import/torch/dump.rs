@@ -181,13 +181,13 @@ pub fn read(input: &[u8], encoding: Encoding, file: &File, shared: &Shared) -> D
     let Entries { mut ops, mut ids, names, .. } = entries;
     let contradiction = sanity::check_dump(&ops, &ids, &groups).err();
     let is_of =
-        |lane: u32, library: &str| groups[lane as usize].library.as_deref() == Some(library);
+        |member: u32, library: &str| groups[member as usize].library.as_deref() == Some(library);
     let success_presumed = batches::settle_retired(&mut ops, &ids, is_of);
     let history = if fault.is_some() { History::Mentioned } else { history(&ops, &ids, &groups) };
-    let finished_up_to = |lane: u32| {
+    let finished_up_to = |member: u32| {
         let legacy =
-            history == History::Unfinished && !is_of(lane, "gloo") && !is_of(lane, "nccl2");
-        u64::try_from(groups[lane as usize].status.filter(|_| legacy)?.completed).ok()
+            history == History::Unfinished && !is_of(member, "gloo") && !is_of(member, "nccl2");
+        u64::try_from(groups[member as usize].status.filter(|_| legacy)?.completed).ok()
     };
     batches::resolve(&mut ops, &mut ids, finished_up_to);
     let tallies = batches::number(&mut ops, &ids, groups.len());
@@ -230,14 +230,14 @@ fn groups(
     entries: &mut Entries<'_>,
     shared: &Shared,
 ) -> Result<Vec<Group>, String> {
-    let lanes = std::mem::take(&mut entries.lanes).into_iter();
-    let mut groups: Vec<Group> = lanes
-        .map(|lane| Group {
-            library: lane.library,
-            name: lane.name,
-            desc: lane.desc,
-            pg_id: lane.pg_id,
-            own_rank: lane.own_rank,
+    let named = std::mem::take(&mut entries.groups).into_iter();
+    let mut groups: Vec<Group> = named
+        .map(|group| Group {
+            library: group.library,
+            name: group.name,
+            desc: group.desc,
+            pg_id: group.pg_id,
+            own_rank: group.own_rank,
             ..Group::default()
         })
         .collect();

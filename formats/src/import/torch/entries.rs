@@ -13,7 +13,7 @@ use crate::import::limits::{MAX_ENTRIES, MAX_FRAMES};
 use crate::import::plain::{Sink, Tree, Value};
 
 /// A process group that entries name.
-pub struct Lane {
+pub struct NamedGroup {
     pub library: Option<Arc<str>>,
     /// Its name on all ranks. The oldest dumps have none.
     pub name: Option<Arc<str>>,
@@ -25,7 +25,7 @@ pub struct Lane {
 }
 
 /// A library, and a group's name or else its `pg_id`.
-type LaneKey = (Option<Arc<str>>, Option<Arc<str>>, Option<i64>);
+type GroupKey = (Option<Arc<str>>, Option<Arc<str>>, Option<i64>);
 
 /// The numbers of an entry, which decide its op's `seq` once all are known.
 #[derive(Clone, Copy, Default)]
@@ -43,13 +43,13 @@ pub struct Ids {
 #[derive(Clone)]
 struct Shape {
     call: Arc<Call>,
-    lane: u32,
+    member: u32,
     closes_batch: bool,
 }
 
-/// Collects entries as ops. Until `batches` has run, an op's `member` is its lane.
+/// Collects entries as ops. Until `batches` has run, an op's `member` is its index in `groups`.
 pub struct Entries<'s> {
-    pub lanes: Vec<Lane>,
+    pub groups: Vec<NamedGroup>,
     pub ops: Vec<OpRecord>,
     pub ids: Vec<Ids>,
     /// The ops' names, such as `nccl:send`.
@@ -57,7 +57,7 @@ pub struct Entries<'s> {
     /// How many items were no entries.
     pub malformed: usize,
     shared: &'s Shared,
-    lane_index: FxHashMap<LaneKey, u32>,
+    group_indices: FxHashMap<GroupKey, u32>,
     shapes: FxHashMap<Box<[u64]>, Shape>,
     stacks: FxHashMap<Box<[u64]>, Arc<[Frame]>>,
     key: Vec<u64>,
@@ -100,7 +100,7 @@ impl Sink for Entries<'_> {
             Some(b"scheduled") => OpState::Pending,
             _ => OpState::Unknown,
         };
-        let mut op = OpRecord::new(shape.call, shape.lane, 0, state);
+        let mut op = OpRecord::new(shape.call, shape.member, 0, state);
         (op.begin, op.end, op.end_observed) = (begin, end, end.is_some());
         // The host often notices the start only when it notices the end.
         op.started = started.filter(|_| end.is_none());
@@ -123,13 +123,13 @@ impl Sink for Entries<'_> {
 impl<'s> Entries<'s> {
     pub fn new(shared: &'s Shared, input_bytes: usize) -> Self {
         Self {
-            lanes: Vec::new(),
+            groups: Vec::new(),
             ops: Vec::new(),
             ids: Vec::new(),
             names: FxHashSet::default(),
             malformed: 0,
             shared,
-            lane_index: FxHashMap::default(),
+            group_indices: FxHashMap::default(),
             shapes: FxHashMap::default(),
             stacks: FxHashMap::default(),
             key: Vec::new(),
@@ -184,7 +184,7 @@ impl<'s> Entries<'s> {
         self.names.insert(text.split(' ').next().unwrap_or_default().into());
         let mut call = call::call(parsed.op, inputs, outputs);
         self.spend(8 * self.key.len() + text.len())?;
-        let lane = self.lane(tree, &parsed, group, desc, pg_id);
+        let member = self.group_index(tree, &parsed, group, desc, pg_id);
         call.dtype = tree.bytes(dtype).and_then(call::dtype);
         if call.kind == OpKind::Barrier || tree.bytes(dtype) != tree.bytes(output_dtype) {
             call.dtype = None;
@@ -196,12 +196,12 @@ impl<'s> Entries<'s> {
         // `allreduce_coalesced` with tensors is an op; without any, it only ends a batch.
         let closes_batch =
             parsed.op == "coalesced" || parsed.op.ends_with("coalesced") && tensors == [0, 0];
-        let shape = Shape { call: Arc::new(call), lane, closes_batch };
+        let shape = Shape { call: Arc::new(call), member, closes_batch };
         self.shapes.insert(self.key[..].into(), shape.clone());
         Ok(shape)
     }
 
-    fn lane(
+    fn group_index(
         &mut self,
         tree: &Tree<'_>,
         op: &Name<'_>,
@@ -211,13 +211,13 @@ impl<'s> Entries<'s> {
     ) -> u32 {
         let (group, pg_id) = (name(tree, group).filter(|name| !name.is_empty()), tree.int(id));
         let key = (op.library.map(Arc::from), group.clone(), pg_id.filter(|_| group.is_none()));
-        let index = *self.lane_index.entry(key).or_insert_with_key(|(library, ..)| {
+        let index = *self.group_indices.entry(key).or_insert_with_key(|(library, ..)| {
             let (library, desc) = (library.clone(), name(tree, desc));
-            self.lanes.push(Lane { library, name: group, desc, pg_id, own_rank: None });
-            self.lanes.len() as u32 - 1
+            self.groups.push(NamedGroup { library, name: group, desc, pg_id, own_rank: None });
+            self.groups.len() as u32 - 1
         });
-        let lane = &mut self.lanes[index as usize];
-        lane.own_rank = lane.own_rank.or(op.own_rank);
+        let named = &mut self.groups[index as usize];
+        named.own_rank = named.own_rank.or(op.own_rank);
         index
     }
 
