@@ -6,13 +6,15 @@ use super::numbers::share;
 use super::replay::{Outcome, Replay};
 use super::suspects::{Baselines, Suspect};
 use super::timeline::Segment;
-use super::{Study, THRESHOLD};
+use super::{Study, THRESHOLD, cores};
 use crate::matching::OpRef;
 use crate::sorted;
 
 /// Suspects within this factor of each other are fixed together, as one alone would save little.
 const ALIKE: f64 = 0.6;
 const MOST_GROUPS: usize = 3;
+/// Each check takes time in proportion to the ranks, so no more suspects than this get one.
+const MOST_SLOW_CORES: usize = 64;
 
 /// What the slow ranks have in common.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +58,11 @@ pub(super) fn find(
     baselines: &Baselines,
     replay: Option<(&Replay, &Outcome)>,
 ) -> Vec<Culprit> {
-    let (table, suspects) = (&study.table, baselines.suspects());
+    let (table, mut suspects) = (&study.table, baselines.suspects());
+    if suspects.len() <= MOST_SLOW_CORES {
+        suspects
+            .retain(|one| one.is_role || !cores::explain(study, one.role, one.ranks[0], one.from));
+    }
     let mut suspected = vec![false; study.lines.len()];
     suspects.iter().filter(|one| !one.is_role).for_each(|one| suspected[one.ranks[0]] = true);
     let mut fixes =

@@ -181,6 +181,10 @@ fn lost_time(matching: &Matching, loss: &Loss) -> Finding {
             &format!("mostly {}", words::who(matching, &[rank])),
             "it is late in bursts, not steadily enough for a straggler",
         ),
+        &Pattern::SlowCore(rank) => rotating(
+            &format!("mostly {}", words::who(matching, &[rank])),
+            "all its work was slower alike, as on a shared core; a longer run would show if that lasts",
+        ),
         Pattern::SlowTransfers { op, ranks } => {
             let summary = format!(
                 "transfers that take longer than is usual for them cost {lost} of the time"

@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Study;
 use super::even::Even;
 use super::numbers::median;
 use super::suspects::Baselines;
+use super::{Study, cores};
 use crate::matching::OpRef;
 
 /// Why time is lost.
@@ -17,6 +17,8 @@ pub enum Pattern {
     UnevenWork,
     /// Most of it is due to this rank, but in bursts.
     Mostly(usize),
+    /// Most of it is due to this rank, whose core may just have been slower for a moment.
+    SlowCore(usize),
     /// Transfers take longer than is usual for their kind.
     SlowTransfers {
         /// One of the kind that loses the most.
@@ -42,14 +44,16 @@ pub(super) fn uneven_work(study: &Study, baselines: &Baselines) -> Pattern {
     for (role, rank) in baselines.ranks() {
         let excess = baselines.total_excess(role, rank);
         worst.iter_mut().zip(&excess).for_each(|(worst, own)| *worst = worst.max(*own));
-        totals.push((excess.iter().map(|own| own.max(0.0)).sum::<f64>(), rank));
+        totals.push((excess.iter().map(|own| own.max(0.0)).sum::<f64>(), rank, role));
         typical.push(median(excess.iter().map(|own| own.abs())));
     }
     let all: f64 = totals.iter().map(|total| total.0).sum();
-    let (most, rank) =
+    let (most, rank, role) =
         totals.iter().copied().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
     let others = (all - most) / (totals.len().max(2) - 1) as f64;
-    if most > all / 2.0 && most > 5.0 * others {
+    if most > all / 2.0 && cores::explain(study, role, rank, 0) {
+        Pattern::SlowCore(rank)
+    } else if most > all / 2.0 && most > 5.0 * others {
         Pattern::Mostly(rank)
     } else if 20.0 * median(typical) * (columns as f64) < worst.iter().sum() {
         Pattern::Pauses

@@ -8,7 +8,7 @@
 //! | `kinds`, `stages` | Which calls and ranks do the same job? |
 //! | `split` | Where does the time go? |
 //! | `table` | How much did each rank work in each step of the whole run? |
-//! | `suspects`, `onset` | Who works longer than the rest, and since when? |
+//! | `suspects`, `cores`, `onset` | Who works longer than the rest, and since when? |
 //! | `replay`, `even`, `culprits`, `losses` | What would it save if they did not? |
 //! | `findings`, `apparent` | How is it said? |
 //!
@@ -17,6 +17,7 @@
 mod apparent;
 mod arrivals;
 mod clocks;
+mod cores;
 mod culprits;
 mod even;
 mod findings;
