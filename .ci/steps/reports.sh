@@ -52,6 +52,9 @@ for name in "${!inputs[@]}"; do
     promtool check metrics <"$out/$name.prometheus"
 done 2> >(grep -v '^wrote ' >&2)
 
+# The demo's ranks exit as soon as an op fails, and a stack of that would say nothing.
+expect 0 'Shared::close' "$out/hang.html"
+
 echo "torchfrtrace"
 "$torchfrtrace" "$out/hang.torch" >"$out/hang.txt" 2>&1
 expect 1 'missing ranks: \{2\}' "$out/hang.txt"

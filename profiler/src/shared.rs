@@ -212,6 +212,7 @@ impl Shared {
         if !self.recorder.generation.is_here() || self.is_closing() {
             return;
         }
+        self.files.stacks.stop();
         let before_files = deadline - LAST_WRITE;
         #[cfg(feature = "cuda")]
         crate::gpu::settle_until(before_files);

@@ -37,7 +37,7 @@ pub(crate) struct Files {
     pipes: Mutex<pipe::Pipes>,
     requests: Mutex<requests::Requests>,
     snapshots: snapshots::Snapshots,
-    stacks: StackTaker,
+    pub stacks: StackTaker,
     positions: position::Positions,
     pub crash: Crash,
     /// An op has failed or is overdue, here or on another rank.

@@ -10,6 +10,7 @@ pub use native::LoadedFile;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
@@ -67,12 +68,19 @@ pub(crate) struct StackTaker {
     enabled: bool,
     /// How many ops had begun when stacks were last taken for trouble. Locked while any are taken.
     troubled_at: Arc<Mutex<Option<u64>>>,
+    is_too_late: Arc<AtomicBool>,
     threads: ThreadGroup,
 }
 
 impl StackTaker {
     pub fn new(recorder: Arc<Recorder>, enabled: bool) -> Self {
-        Self { recorder, enabled, troubled_at: Arc::default(), threads: ThreadGroup::default() }
+        let (troubled_at, is_too_late, threads) = Default::default();
+        Self { recorder, enabled, troubled_at, is_too_late, threads }
+    }
+
+    /// The process has begun to shut the profiler down, and its stacks would show only that.
+    pub fn stop(&self) {
+        self.is_too_late.store(true, SeqCst);
     }
 
     pub fn take(&self, reason: Reason) {
@@ -80,6 +88,7 @@ impl StackTaker {
             return;
         }
         let (recorder, troubled_at) = (self.recorder.clone(), self.troubled_at.clone());
+        let is_too_late = self.is_too_late.clone();
         let (taking, taken) = mpsc::channel::<()>();
         self.threads.spawn("stacks", move || {
             let _taking = taking;
@@ -89,7 +98,7 @@ impl StackTaker {
             if matches!(reason, Reason::Trouble) && troubled_at.replace(ops) == Some(ops) {
                 return;
             }
-            if let Err(panic) = catch(|| save(&recorder, reason, ops)) {
+            if let Err(panic) = catch(|| save(&recorder, reason, ops, &is_too_late)) {
                 warning!("cannot take the stacks: {panic}");
             }
         });
@@ -97,7 +106,7 @@ impl StackTaker {
     }
 }
 
-fn save(recorder: &Recorder, reason: Reason, ops: u64) {
+fn save(recorder: &Recorder, reason: Reason, ops: u64, is_too_late: &AtomicBool) {
     let (store, taken_ns) = (&recorder.store, unix_now_ns());
     let mut stacks = INTERPRETER.get().map(|read| read()).unwrap_or_default();
     let mut threads = BTreeSet::from([std::process::id()]);
@@ -109,6 +118,9 @@ fn save(recorder: &Recorder, reason: Reason, ops: u64) {
     }
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     stacks.extend(native::stacks(threads, reason, !stacks.is_empty()));
+    if is_too_late.load(SeqCst) && !matches!(reason, Reason::Crash(..)) {
+        return;
+    }
     // What matters most comes first, in case they do not all fit.
     stacks.sort_by_key(|stack| {
         (stack.kind != StackKind::PythonMain, stack.kind != StackKind::Native)
