@@ -23,7 +23,7 @@ pub(crate) extern "C-unwind" fn init(wrapper: &Wrapper, call: Call) -> c_int {
     let (mpi, library) = (wrapper.mpi, wrapper.mpi.library);
     let begin = |place, site| {
         let world = Comm::world(library, place);
-        let op = world.begin_rare(mpi, wrapper.named_op(site).uncounted());
+        let op = world.begin_rare(mpi, wrapper.named_op(site).setup());
         (world, op)
     };
     wrapper.around(
@@ -62,7 +62,7 @@ pub(crate) extern "C-unwind" fn finalize(wrapper: &Wrapper, call: Call) -> c_int
         call,
         |site| {
             let world = mpi.comms.get(mpi.library, mpi.library.abi.comm_world)?;
-            Some(world.begin_rare(mpi, wrapper.named_op(site).uncounted()))
+            Some(world.begin_rare(mpi, wrapper.named_op(site).setup()))
         },
         |op, code| {
             mpi.requests.clear(mpi.library);

@@ -191,6 +191,7 @@ def lammps(setup: Setup) -> None:
     run.expect_counts(Counter(allreduce=2 * 90, broadcast=2 * 64, barrier=2 * 5))
     run.expect_counts(own_counts(alone))
     run.expect_no_fault()
+    assert 250 <= run.report["steps"]["count"] <= 253, run.report["steps"]
     assert any("forward_comm" in (site["function"] or "") for site in run.report["call_sites"])
 
 

@@ -54,7 +54,7 @@ pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Opt
         anchors.drain(middle);
     }
 
-    let found = anchors.iter().filter_map(|places| {
+    let steps_of = |places: &Vec<usize>, may_be_part: bool| {
         let most = (places.len() / FEWEST_STEPS).min(MOST_PER_STEP);
         let mut candidates = (1..=most).filter_map(|per_step| Candidate::new(places, per_step));
         let mut shortest = 0;
@@ -62,7 +62,7 @@ pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Opt
             if one.period < shortest || !one.repeats(ops) {
                 return false;
             }
-            shortest = one.longer_step(ops).unwrap_or(0);
+            shortest = if may_be_part { one.longer_step(ops).unwrap_or(0) } else { 0 };
             shortest == 0 && one.uses_all(ops, &uses)
         })?;
         // A step that lacks a few of its many like layers fits nearly as well as the true one.
@@ -72,9 +72,14 @@ pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Opt
             first,
             |best, one| if one.fit > best.fit && one.repeats(ops) { one } else { best },
         ))
-    });
-    let shortest = found.min_by_key(|one| (one.period, std::cmp::Reverse(one.marks.len())))?;
-    Some(shortest.boundaries(ops, from_start))
+    };
+    let shortest = |may_be_part| {
+        let found = anchors.iter().filter_map(|places| steps_of(places, may_be_part));
+        found.min_by_key(|one| (one.period, std::cmp::Reverse(one.marks.len())))
+    };
+    // A period that seemed to be part of a longer step is the step, if no longer one repeats.
+    let found = shortest(true).or_else(|| (!layered).then(|| shortest(false))?)?;
+    Some(found.boundaries(ops, from_start))
 }
 
 struct Candidate {
@@ -169,5 +174,25 @@ impl Candidate {
             self.marks.iter().filter_map(|m| m.checked_sub(lead)).collect();
         starts.extend(starts.last().map(|last| last + self.period).filter(|&end| end <= ops.len()));
         starts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As LAMMPS, which rebuilds its neighbour lists every 20 steps and prints every 50.
+    #[test]
+    fn costly_interruptions_that_make_no_longer_period_leave_the_short_one() {
+        let (mut ops, mut at) = (Vec::new(), 0.0);
+        for step in 1..=250 {
+            let (calls, each): (&[u64], _) =
+                if step % 20 == 0 { (&[5, 5, 5, 5, 2], 9.0) } else { (&[1, 1, 2], 1.0) };
+            for &call in calls.iter().chain((step % 50 == 0).then_some(&7)) {
+                at += each;
+                ops.push(Symbol { call, at, comm: None });
+            }
+        }
+        assert_eq!(boundaries(&ops, true, false).map(|starts| starts.len() - 1), Some(250));
     }
 }

@@ -161,6 +161,8 @@ pub struct Call {
 impl Call {
     /// The name of the collective after which a rank issues nothing more: `MPI_Finalize`.
     pub const FINALIZE: &str = "finalize";
+    /// The name of the collective that starts the library: `MPI_Init`.
+    pub const INIT: &str = "init";
 
     /// A call of which only the kind is known.
     pub fn new(kind: OpKind) -> Self {

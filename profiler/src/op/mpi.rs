@@ -81,6 +81,13 @@ impl Op<'_> {
     pub fn uncounted(self) -> Self {
         Self { uncounted: true, ..self }
     }
+
+    /// It starts or ends the library, so it is uncounted, and its time is no part of the job's.
+    #[doc(hidden)]
+    #[inline]
+    pub fn setup(self) -> Self {
+        Self { flags: self.flags | OpArgs::SETUP, uncounted: true, ..self }
+    }
 }
 
 impl ActiveOp {

@@ -177,7 +177,9 @@ impl Cursor {
                     let end = if op.state.has(Ending::ENDED) { op.end } else { args.begin };
                     let start = if op.started == 0 { args.begin } else { op.started };
                     let start = if op.state.has(Ending::COMPLETED) { start.min(end) } else { end };
-                    ended.push(Ended { start, end, step: args.step });
+                    if !args.has(OpArgs::SETUP) {
+                        ended.push(Ended { start, end, step: args.step });
+                    }
                     if ticket > first && std::mem::take(&mut after_loss) {
                         unbroken_from = end;
                     }

@@ -288,6 +288,8 @@ impl OpArgs {
     pub const PERSISTENT: u64 = 1 << 29;
     /// MPI's rules hold.
     pub const MPI: u64 = 1 << 30;
+    /// It starts or ends the library, so its time is no part of the job's.
+    pub const SETUP: u64 = 1 << 31;
     /// The tag of a receive that takes any.
     pub const ANY_TAG: u32 = u32::MAX;
 
