@@ -291,13 +291,13 @@ fn a_core_that_is_briefly_slower_at_everything_is_only_remarked_on() {
     let run = |steps, [first, second]: [f64; 2]| {
         let program = Program::new(2, steps, |rank, _| {
             let [first, second] = if rank == 1 { [first, second] } else { [1.0, 1.0] };
-            vec![Work(first), allreduce(WORLD, 256), Work(0.05 * second), allreduce(WORLD, 1)]
+            vec![Work(10.0 * first), allreduce(WORLD, 256), Work(0.5 * second), allreduce(WORLD, 1)]
         });
         program.run()
     };
-    assert_eq!(run(250, [1.4, 1.4]).culprits(), [0; 0]);
-    assert_says(&run(250, [1.4, 1.4]).text(), &["healthy", "mostly rank 1", "a shared core"]);
-    for (steps, factors) in [(3000, [1.4, 1.4]), (250, [1.4, 1.0]), (250, [2.5, 2.5])] {
+    assert_eq!(run(50, [1.4, 1.4]).culprits(), [0; 0]);
+    assert_says(&run(50, [1.4, 1.4]).text(), &["healthy", "mostly rank 1", "a shared core"]);
+    for (steps, factors) in [(300, [1.4, 1.4]), (50, [1.4, 1.0]), (50, [2.5, 2.5])] {
         assert_eq!(run(steps, factors).culprits(), [1], "{steps} {factors:?}");
     }
 }
