@@ -30,4 +30,7 @@ for mpi in openmpi mpich; do
         { tar -cz -C "$job" . | "$collscope" analyze --json - || true; } |
             check "$mpi $fault, archived" "$kind" "$culprits"
     done
+    rm "$out/$mpi-abort"/console*
+    { "$collscope" analyze --json "$out/$mpi-abort" || true; } |
+        check "$mpi abort, without the console" exception '[2]'
 done

@@ -69,7 +69,7 @@ functions!("Probe", "Iprobe", "Mprobe", "Improbe");
 functions!("Wait", "Waitall", "Waitany", "Waitsome", "Test", "Testall", "Testany", "Testsome");
 functions!("Start", "Startall", "Cancel", "Request_free", "Request_get_status");
 
-functions!("Init", "Init_thread", "Finalize", "Comm_free", "Comm_disconnect");
+functions!("Init", "Init_thread", "Finalize", "Abort", "Comm_free", "Comm_disconnect");
 functions!("Comm_dup", "Comm_dup_with_info", "Comm_idup", "Comm_idup_with_info");
 functions!("Comm_create", "Comm_create_group", "Comm_split", "Comm_split_type");
 functions!("Cart_create", "Cart_sub", "Intercomm_create", "Intercomm_merge");

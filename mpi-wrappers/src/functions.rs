@@ -96,6 +96,7 @@ pub(crate) enum Action {
     FreeComm,
     Init,
     Finalize,
+    Abort,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,6 +182,7 @@ const FUNCTIONS: &[(&str, Action, &str)] = {
         ("init", Init, ""),
         ("init_thread", Init, ""),
         ("finalize", Finalize, ""),
+        ("abort", Abort, ""),
     ]
 };
 

@@ -51,6 +51,7 @@ pub(crate) fn new_wrapper(library: &'static Library, name: &str, real: usize) ->
         (Action::FreeComm, _) => constructors::free,
         (Action::Init, _) => world::init,
         (Action::Finalize, _) => world::finalize,
+        (Action::Abort, _) => world::abort,
     };
     let is_plain = match function.action {
         _ if function.form != Form::Blocking => false,

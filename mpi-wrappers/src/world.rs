@@ -1,4 +1,5 @@
 //! `MPI_Init` and `MPI_Finalize`: the first and the last collective on `MPI_COMM_WORLD`.
+//! And `MPI_Abort`, the other way to end.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -71,4 +72,14 @@ pub(crate) extern "C-unwind" fn finalize(wrapper: &Wrapper, call: Call) -> c_int
             mpi.comms.clear();
         },
     )
+}
+
+/// Open MPI sometimes loses its own message about this, which is the only one that names the rank.
+pub(crate) extern "C-unwind" fn abort(wrapper: &Wrapper, call: Call) -> c_int {
+    let note = |_| {
+        let text = format!("the program called MPI_Abort with code {}", call.int(1));
+        resident::note_exception(&text, "", 0, "");
+        Some(())
+    };
+    wrapper.around(call, note, |(), _| ())
 }
