@@ -40,8 +40,8 @@ def check(page: Page, file: Path, expected: str | None) -> None:
         marked = page.locator(".lanes > span.blamed:visible").all_inner_texts()
         assert (f"rank {rank}" in marked) if rank else not marked, marked
         assert (page.locator(".stuck:visible").count() > 0) == (verdict in HANGS)
-    if page.locator("summary").count():
-        page.locator("summary").click()
+    if page.locator("#timeline summary").count():
+        page.locator("#timeline summary").click()
         assert page.locator("details .lanes > div").first.is_visible()
     assert not trouble, trouble
 
