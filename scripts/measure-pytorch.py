@@ -33,7 +33,7 @@ def ddp_step(rows: int) -> Callable[[], None]:
     model = torch.nn.parallel.DistributedDataParallel(
         model, bucket_cap_mb=width * width * 4 / 2**20
     )
-    optimizer, batch = (torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(rows, width))
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(rows, width)
 
     def step() -> None:
         model(batch).sum().backward()
