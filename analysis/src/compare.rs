@@ -18,6 +18,8 @@ use crate::stats::op_bytes;
 const SIGMAS: f64 = 3.0;
 /// With this many blocks, the slowest and the quickest are pulled in to their neighbours' values.
 const ENOUGH_TO_TRIM: usize = 6;
+/// By what factor two runs' steps differ, in number and in ops, before they count as unlike.
+const UNLIKE: f64 = 1.75;
 
 /// A mean time in nanoseconds, and its standard error where the run shows one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -89,6 +91,8 @@ pub struct Key {
 /// One run's figures for a row: on the mean rank, in a step or else in all.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Side {
+    /// Their size class, which differs from the row's where the earlier run sent other sizes.
+    pub size: Option<SizeClass>,
     /// How many ops.
     pub ops: f64,
     /// The work that leads up to them.
@@ -118,7 +122,7 @@ pub struct Row {
 pub struct Comparison {
     /// Before and after.
     pub timings: [Timing; 2],
-    /// Both runs have steps. If not, their whole times are compared.
+    /// Both runs have steps, and those are alike. If not, their whole times are compared.
     pub per_step: bool,
     /// The step times, or the whole times.
     pub times: [Estimate; 2],
@@ -135,16 +139,37 @@ pub struct Comparison {
 /// `threshold` is a share of the earlier run's time.
 pub fn compare(before: &Job, after: &Job, threshold: f64) -> Comparison {
     let timings = [before, after].map(|job| Timing::of(&Matching::new(job)));
-    let per_step = timings.iter().all(|timing| timing.steps.is_some());
+    let per_step = have_like_steps(&timings);
     let times = timings.each_ref().map(|timing| match &timing.steps {
         Some(steps) if per_step => Estimate::of_steps(steps),
-        _ => Estimate { ns: timing.split.covered_ns, error_ns: None },
+        _ => Estimate { ns: whole_ns(timing), error_ns: None },
     });
     let ratio = (times[0].ns > 0.0 && times[1].ns > 0.0).then(|| times[1].ns / times[0].ns);
     let noise = ratio.and(times[0].noise_ns(times[1])).map(|ns| ns / times[0].ns);
     let regressed = ratio.is_some_and(|ratio| ratio - 1.0 > threshold.max(noise.unwrap_or(0.0)));
     let rows = rows(sides(before, &timings[0], per_step), sides(after, &timings[1], per_step));
     Comparison { timings, per_step, times, ratio, noise, regressed, rows }
+}
+
+/// The time covered leaves out the steps at either end, which matters where steps are few.
+fn whole_ns(timing: &Timing) -> f64 {
+    let of_steps = |steps: &StepTimes| Estimate::of_steps(steps).ns * steps.count as f64;
+    timing.steps.as_ref().map_or(0.0, of_steps).max(timing.split.covered_ns)
+}
+
+/// Steps that were found from the ops are not alike if one run has far fewer of them, and each has
+/// far more ops: the same work was then cut at another of its periods.
+fn have_like_steps(timings: &[Timing; 2]) -> bool {
+    let [Some(before), Some(after)] = timings.each_ref().map(|timing| timing.steps.as_ref()) else {
+        return false;
+    };
+    let [ops_before, ops_after] = timings.each_ref().map(|timing| {
+        let ops = timing.split.calls.iter().map(|call| call.ops).sum::<f64>();
+        Some(ops).filter(|_| timing.split.per_step)
+    });
+    let fewer = before.count as f64 / after.count as f64;
+    let longer = ops_after.zip(ops_before).map_or(1.0, |(after, before)| after / before);
+    before.given && after.given || (fewer.min(longer) < UNLIKE && fewer.max(longer) > 1.0 / UNLIKE)
 }
 
 fn sides(job: &Job, timing: &Timing, per_step: bool) -> BTreeMap<Key, Side> {
@@ -154,7 +179,7 @@ fn sides(job: &Job, timing: &Timing, per_step: bool) -> BTreeMap<Key, Side> {
     let scale = match &timing.steps {
         Some(_) if per_step && split.per_step => 1.0,
         Some(steps) if per_step => steps.p50_ns / held,
-        _ => split.covered_ns / held,
+        _ => whole_ns(timing) / held,
     };
     let mut sides = BTreeMap::<Key, Side>::new();
     for time in &split.calls {
@@ -171,7 +196,8 @@ fn sides(job: &Job, timing: &Timing, per_step: bool) -> BTreeMap<Key, Side> {
             file: frame.map(file_name),
             line: frame.map_or(0, |frame| frame.line),
         };
-        let side = sides.entry(key).or_default();
+        let side =
+            sides.entry(key).or_insert_with_key(|key| Side { size: key.size, ..Side::default() });
         side.ops += scale * time.ops;
         side.work_ns += scale * time.work_ns;
         side.in_op_ns += scale * (time.wait_ns + time.transfer_ns);
@@ -202,6 +228,7 @@ fn rows(before: BTreeMap<Key, Side>, after: BTreeMap<Key, Side>) -> Vec<Row> {
             sides.into_iter().for_each(|(key, side)| paired.entry(key).or_default()[run] = side);
         }
     }
+    pair_resized(&mut paired);
     let row = |(key, sides): (Key, [Side; 2])| {
         let [before, after] = sides.each_ref().map(|side| side.work_ns + side.in_op_ns);
         let [early, late] = sides.each_ref().map(|side| match side.ops > 0.0 {
@@ -214,4 +241,21 @@ fn rows(before: BTreeMap<Key, Side>, after: BTreeMap<Key, Side>) -> Vec<Row> {
     let mut rows: Vec<Row> = paired.into_iter().map(row).collect();
     rows.sort_by(|a, b| b.change_ns.abs().total_cmp(&a.change_ns.abs()));
     rows
+}
+
+/// Joins the rows of a call whose size changed, if each run has equally many sizes of its own there.
+fn pair_resized(rows: &mut BTreeMap<Key, [Side; 2]>) {
+    let mut only_in = BTreeMap::<Key, [Vec<Key>; 2]>::new();
+    for (key, sides) in &*rows {
+        if let Some(lacking) = sides.iter().position(|side| side.ops == 0.0) {
+            only_in.entry(Key { size: None, ..key.clone() }).or_default()[1 - lacking]
+                .push(key.clone());
+        }
+    }
+    for [before, after] in only_in.into_values().filter(|[one, other]| one.len() == other.len()) {
+        for (old, new) in before.iter().zip(after) {
+            let [earlier, _] = rows.remove(old).unwrap_or_default();
+            rows.entry(new).or_default()[0] = earlier;
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use collscope_analysis::compare::{Comparison, Key, Row, Side};
 use collscope_model::job::Frame;
-use collscope_model::text;
+use collscope_model::{SizeClass, text};
 use serde::Serialize;
 
 use super::summary::millis;
@@ -61,6 +61,12 @@ pub(crate) fn remarks(comparison: &Comparison) -> Vec<String> {
         ));
     }
     match comparison.timings.each_ref().map(|timing| timing.steps.as_ref()) {
+        [Some(before), Some(after)] if !comparison.per_step => remarks.push(format!(
+            "The first run's ops repeat in {}, and the second's in {} that are not like them, so \
+             their whole times are compared.",
+            counted(before.count, "step"),
+            words::count(after.count)
+        )),
         [Some(before), Some(after)] if before.count != after.count => remarks.push(format!(
             "The first run has {}, and the second {}.",
             counted(before.count, "step"),
@@ -96,9 +102,19 @@ pub(crate) fn legend(comparison: &Comparison) -> String {
 fn site(key: &Key) -> String {
     let frame = key.file.clone().map(|file| Frame { function: None, file, line: key.line });
     let tag = key.tag.as_deref().map(|tag| format!("[{}]", words::name(tag)));
-    let parts = frame.as_ref().map(words::place).into_iter().chain(tag);
-    let parts = parts.chain(key.function.as_deref().map(words::function));
-    parts.reduce(|site, more| format!("{site} {more}")).unwrap_or(ABSENT.into())
+    let (place, function) = (frame.as_ref().map(words::place), key.function.as_deref());
+    // A narrow column cuts the end off, and an address in a library says less than a name.
+    let parts = match function.map(words::function) {
+        Some(function) if key.line == 0 => {
+            [function.rsplit("::").next().map(str::to_owned), tag, place]
+        }
+        function => [place, tag, function],
+    };
+    parts
+        .into_iter()
+        .flatten()
+        .reduce(|site, more| format!("{site} {more}"))
+        .unwrap_or(ABSENT.into())
 }
 
 pub(crate) fn cells(row: &Row) -> Vec<String> {
@@ -107,6 +123,8 @@ pub(crate) fn cells(row: &Row) -> Vec<String> {
     let time = |side: &Side| {
         words::duration((side.ops > 0.0).then_some((side.work_ns + side.in_op_ns) as u64))
     };
+    let size =
+        |size: Option<SizeClass>| size.map_or(ABSENT.into(), |size| text::bytes(size.max_bytes()));
     let change = |ns: f64| {
         let noise = if row.significant == Some(false) { "~" } else { "" };
         format!("{noise}{}{}", if ns < 0.0 { '-' } else { '+' }, text::duration(ns.abs() as u64))
@@ -114,7 +132,10 @@ pub(crate) fn cells(row: &Row) -> Vec<String> {
     vec![
         site(&row.key),
         row.key.name.as_deref().map_or(row.key.op.to_string(), |name| words::clip(name, 20)),
-        row.key.size.map_or(ABSENT.into(), |size| text::bytes(size.max_bytes())),
+        match before.size.filter(|&was| Some(was) != row.key.size) {
+            Some(was) => format!("{} to {}", size(Some(was)), size(row.key.size)),
+            None => size(row.key.size),
+        },
         if ops[0] == ops[1] { ops[0].clone() } else { ops.join(" to ") },
         time(before),
         time(after),
@@ -179,6 +200,7 @@ struct JsonRow<'a> {
 
 #[derive(Serialize)]
 struct JsonSide {
+    max_bytes: Option<u64>,
     ops: f64,
     work_us: f64,
     in_op_us: f64,
@@ -198,6 +220,7 @@ pub fn json(comparison: &Comparison, threshold: f64) -> Json<'_> {
     });
     let rows = comparison.rows.iter().map(|Row { key, sides, change_ns, significant }| {
         let [before, after] = sides.each_ref().map(|side| JsonSide {
+            max_bytes: side.size.map(|size| size.max_bytes()),
             ops: side.ops,
             work_us: micros(side.work_ns),
             in_op_us: micros(side.in_op_ns),

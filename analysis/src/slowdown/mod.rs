@@ -243,6 +243,7 @@ impl<'a> Study<'a> {
         let held = self.held_steps(0..table.columns.len());
         let count = match steps.numbers.last().filter(|_| !held.is_empty()) {
             Some(_) if times.is_empty() => steps.numbers.len() as u64,
+            Some(last) if steps.origin == Origin::Period => last + 1,
             Some(last) => last.saturating_sub(table.first_step) / table.stride + 1,
             None => last.first + last.steps + 1 - table.first_step,
         };

@@ -1,9 +1,10 @@
 //! Finds the steps of a program that does not state them, from the way its calls repeat.
 //!
-//! A step runs from one occurrence of some call to its next, or to its n-th next. The shortest such
-//! period wins, unless the ops that it leaves over belong to a longer step, as the optimizer's do
-//! after many like layers. Ops that are only put in now and then, for a log or a checkpoint, make
-//! single steps longer and shift nothing.
+//! A step runs from one occurrence of some call, the *anchor*, to its next, or to its n-th next.
+//! Most of a step's ops must belong to calls that are made equally often in most steps. Other calls
+//! come in two kinds. One that keeps to every n-th step shows that the true step is n times as
+//! long, as the optimizer's op does after many like layers. One that comes irregularly, or only to
+//! log, makes single steps longer and shifts nothing. The shortest step that is left wins.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -11,10 +12,10 @@ use super::numbers::median;
 
 const FEWEST_STEPS: usize = 3;
 const MOST_ANCHORS: usize = 32;
-/// How often a call may occur in a step and still mark it.
-const MOST_PER_STEP: usize = 256;
-/// How many steps, or ops, a quick test looks at.
-const SAMPLED: usize = 200;
+/// How many ops from the middle of a run decide what its step is.
+const EXAMINED: usize = 1 << 17;
+/// In how many separate places of a longer step a call may come.
+const MOST_PLACES: usize = 8;
 
 /// One op of the rank that is examined.
 #[derive(Clone, Copy)]
@@ -27,172 +28,254 @@ pub(super) struct Symbol {
     pub comm: Option<u32>,
 }
 
+/// How many ops belong to calls that are made again and again.
+pub(super) fn recurring(ops: &[Symbol]) -> usize {
+    Program::new(ops, false).calls.iter().map(Vec::len).sum()
+}
+
 /// The index of each step's first op, and then that of the op after the last step.
 ///
 /// `from_start`: no earlier op is lost. `layered`: the program may be a model of like layers or
 /// micro-batches, so a step must use every communicator that is used again and again.
 pub(super) fn boundaries(ops: &[Symbol], from_start: bool, layered: bool) -> Option<Vec<usize>> {
-    let mut places: FxHashMap<u64, Vec<usize>> = FxHashMap::default();
-    let mut uses: FxHashMap<u32, (usize, usize, usize)> = FxHashMap::default();
-    for (at, op) in ops.iter().enumerate() {
-        places.entry(op.call).or_default().push(at);
-        if let Some(comm) = op.comm.filter(|_| layered) {
-            let (count, _, last) = uses.entry(comm).or_insert((0, at, at));
-            (*count, *last) = (*count + 1, at);
-        }
-    }
-    uses.retain(|_, (count, first, last)| {
-        *count >= FEWEST_STEPS && 2 * (*last - *first) > ops.len()
-    });
-    let mut anchors: Vec<Vec<usize>> =
-        places.into_values().filter(|places| places.len() >= FEWEST_STEPS).collect();
-    anchors.sort_by_key(|places| (std::cmp::Reverse(places.len()), places[0]));
-    anchors.dedup_by_key(|places| places.len());
-    // Both ends: the calls that occur once in a step may be the rarest, or the most frequent.
-    let middle = MOST_ANCHORS / 2..anchors.len().saturating_sub(MOST_ANCHORS / 2);
-    if !middle.is_empty() {
-        anchors.drain(middle);
-    }
+    let program = Program::new(ops, layered);
+    let found = program.anchors().into_iter().filter_map(|anchor| program.step_from(anchor));
+    let step = found.max_by_key(|step| step.plausible)?;
 
-    let steps_of = |places: &Vec<usize>, may_be_part: bool| {
-        let most = (places.len() / FEWEST_STEPS).min(MOST_PER_STEP);
-        let mut candidates = (1..=most).filter_map(|per_step| Candidate::new(places, per_step));
-        let mut shortest = 0;
-        let first = candidates.find(|one| {
-            if one.period < shortest || !one.repeats(ops) {
-                return false;
-            }
-            shortest = if may_be_part { one.longer_step(ops).unwrap_or(0) } else { 0 };
-            shortest == 0 && one.uses_all(ops, &uses)
-        })?;
-        // A step that lacks a few of its many like layers fits nearly as well as the true one.
-        let limit = 2 * first.per_step;
-        let near = candidates.take_while(|one| one.per_step < limit);
-        Some(near.fold(
-            first,
-            |best, one| if one.fit > best.fit && one.repeats(ops) { one } else { best },
-        ))
-    };
-    let shortest = |may_be_part| {
-        let found = anchors.iter().filter_map(|places| steps_of(places, may_be_part));
-        found.min_by_key(|one| (one.period, std::cmp::Reverse(one.marks.len())))
-    };
-    // A period that seemed to be part of a longer step is the step, if no longer one repeats.
-    let found = shortest(true).or_else(|| (!layered).then(|| shortest(false))?)?;
-    Some(found.boundaries(ops, from_start))
+    let anchor = program.ops[step.marks[0]].call;
+    let places = (0..ops.len()).filter(|&at| ops[at].call == anchor);
+    let marks: Vec<usize> = places.step_by(step.per_step).collect();
+    let length = mode(marks.windows(2).map(|pair| pair[1] - pair[0]))?;
+    let usual = marks.windows(2).rfind(|pair| pair[1] - pair[0] == length)?;
+    let lead = ops_before_mark(&ops[usual[0]..=usual[1]], from_start.then(|| &ops[..marks[0]]));
+    let mut starts: Vec<usize> = marks.iter().filter_map(|mark| mark.checked_sub(lead)).collect();
+    starts.extend(starts.last().map(|last| last + length).filter(|&end| end <= ops.len()));
+    Some(starts)
 }
 
-struct Candidate {
-    /// Where the call that marks each step is.
-    marks: Vec<usize>,
-    /// The ops in a usual step.
-    period: usize,
-    /// The mark of a usual step.
-    usual: usize,
-    /// How often that call occurs in a step.
+/// How many of a step's ops come before its anchor. `usual` runs from one mark to the next, and
+/// `opening` is all that the program did before the first.
+fn ops_before_mark(usual: &[Symbol], opening: Option<&[Symbol]>) -> usize {
+    match opening {
+        Some(opening) => {
+            let pairs = usual[1..usual.len() - 1].iter().rev().zip(opening.iter().rev());
+            pairs.take_while(|(one, other)| one.call == other.call).count()
+        }
+        // A pipeline's step ends with its collectives.
+        None => usual
+            .windows(2)
+            .rev()
+            .position(|pair| pair[0].comm.is_some() && pair[1].comm.is_none())
+            .unwrap_or(0),
+    }
+}
+
+/// The ops that are examined.
+struct Program<'a> {
+    ops: &'a [Symbol],
+    /// Where each call that repeats is made, the most frequent call first.
+    calls: Vec<Vec<usize>>,
+    /// The communicators that a step must use.
+    comms: FxHashSet<u32>,
+    layered: bool,
+}
+
+/// One way to cut the ops into steps.
+struct Step {
+    /// How often the anchor occurs in a step.
     per_step: usize,
-    /// The share of steps that are usual, wherever they are taken to start.
-    fit: f64,
+    /// Its first occurrence in each.
+    marks: Vec<usize>,
+    /// The steps that take at least a quarter of the usual time, less those that do not. An anchor
+    /// that some steps lack gives fewer steps, and one that some make twice gives very short ones.
+    plausible: isize,
 }
 
-impl Candidate {
-    fn new(places: &[usize], per_step: usize) -> Option<Self> {
-        // From the middle, where the program has settled.
-        let skipped = places.len().saturating_sub(SAMPLED + per_step) / 2;
-        let spans = places[skipped..].windows(per_step + 1).take(SAMPLED);
-        let lengths: Vec<usize> = spans.map(|span| span[per_step] - span[0]).collect();
-        let period = median(lengths.iter().map(|&length| length as f64)) as usize;
-        let fit = lengths.iter().filter(|&&length| length == period).count() as f64
-            / lengths.len() as f64;
-        if fit < 2.0 / 3.0 {
-            return None;
+impl<'a> Program<'a> {
+    fn new(all: &'a [Symbol], layered: bool) -> Self {
+        let skipped = all.len().saturating_sub(EXAMINED) / 2;
+        let ops = &all[skipped..all.len() - skipped];
+        let mut calls: FxHashMap<u64, Vec<usize>> = FxHashMap::default();
+        let mut comms: FxHashMap<u32, Vec<usize>> = FxHashMap::default();
+        for (at, op) in ops.iter().enumerate() {
+            calls.entry(op.call).or_default().push(at);
+            if let Some(comm) = op.comm.filter(|_| layered) {
+                comms.entry(comm).or_default().push(at);
+            }
         }
-        let marks: Vec<usize> = places.iter().copied().step_by(per_step).collect();
-        let usual = marks.windows(2).rfind(|pair| pair[1] - pair[0] == period)?[0];
-        Some(Self { marks, period, usual, per_step, fit })
+        let mut calls: Vec<_> =
+            calls.into_values().filter(|places| recurs(places, ops.len())).collect();
+        calls.sort_by_key(|places| (std::cmp::Reverse(places.len()), places[0]));
+        comms.retain(|_, places| recurs(places, ops.len()));
+        Self { ops, calls, comms: comms.into_keys().collect(), layered }
     }
 
-    fn is_usual(&self, pair: &[usize]) -> bool {
-        pair[1] - pair[0] == self.period
+    /// The calls that are tried as anchors.
+    fn anchors(&self) -> Vec<&[usize]> {
+        let mut anchors: Vec<&[usize]> = self.calls.iter().map(Vec::as_slice).collect();
+        anchors.dedup_by_key(|places| places.len());
+        // Both ends: the calls that occur once in a step may be the rarest, or the most frequent.
+        let middle = MOST_ANCHORS / 2..anchors.len().saturating_sub(MOST_ANCHORS / 2);
+        if !middle.is_empty() {
+            anchors.drain(middle);
+        }
+        anchors
     }
 
-    /// Whether the usual steps are alike, and are most of what the rank did.
-    fn repeats(&self, ops: &[Symbol]) -> bool {
-        let starts: Vec<usize> =
-            self.marks.windows(2).filter(|pair| self.is_usual(pair)).map(|pair| pair[0]).collect();
-        let covered = starts.len() * self.period;
-        let compared = (0..covered).step_by(covered.div_ceil(20 * SAMPLED) | 1).map(|nth| {
-            let (start, offset) = (starts[nth / self.period], nth % self.period);
-            ops[start + offset].call == ops[self.usual + offset].call
+    /// The shortest step that starts at an anchor and is no part of a longer one.
+    fn step_from(&self, anchor: &[usize]) -> Option<Step> {
+        let mut per_step = 1;
+        loop {
+            let marks: Vec<usize> = anchor.iter().copied().step_by(per_step).collect();
+            let [first, _, .., last] = marks[..] else { return None };
+            let times: Vec<f64> =
+                marks.windows(2).map(|pair| self.ops[pair[1]].at - self.ops[pair[0]].at).collect();
+            let counts: Vec<Counts> = self.calls.iter().map(|at| Counts::new(at, &marks)).collect();
+            let steady = || self.calls.iter().zip(&counts).filter(|(_, counts)| counts.steady > 0);
+            let are_alike =
+                5 * steady().map(|(_, counts)| counts.steady).sum::<usize>() >= 3 * (last - first);
+
+            let longer = counts.iter().filter_map(|counts| {
+                let interval = counts.interval(times.len())?;
+                (!are_alike || !self.is_put_in(interval, counts, &times)).then_some(interval)
+            });
+            if let Some(steps) = longer.min() {
+                per_step *= steps;
+                continue;
+            }
+            let used: FxHashSet<u32> =
+                steady().filter_map(|(at, _)| self.ops[at[0]].comm).collect();
+            let usual = median(times.iter().copied());
+            let plausible = times.iter().map(|&time| if 4.0 * time < usual { -1 } else { 1 }).sum();
+            let step = Step { per_step, marks, plausible };
+            return (are_alike && self.comms.is_subset(&used)).then_some(step);
+        }
+    }
+
+    /// Whether a call that comes at this interval only interrupts the steps. People log every 5, 25
+    /// or 100 steps, and that takes little time. A simulation also rebuilds its neighbour lists at
+    /// any long interval, and may spend a third of its time on it.
+    fn is_put_in(&self, interval: usize, counts: &Counts, times: &[f64]) -> bool {
+        let (with, all) = (counts.rises.len() as f64, times.len() as f64);
+        let interrupted = with * median(counts.rises.iter().map(|&step| times[step]));
+        let others = (all - with) * median(times.iter().copied());
+        match self.layered {
+            true => interval.is_multiple_of(5) && 3.0 * interrupted <= others,
+            false => (interval == 5 || interval >= 10) && interrupted <= others,
+        }
+    }
+}
+
+/// How one call is spread over the steps.
+struct Counts {
+    /// If two steps in three make it equally often: its ops in those steps.
+    steady: usize,
+    /// The steps that make it more often than the step before.
+    rises: Vec<usize>,
+}
+
+impl Counts {
+    fn new(places: &[usize], marks: &[usize]) -> Self {
+        let steps = marks.len() - 1;
+        // (step, ops) of the steps that make the call.
+        let mut made: Vec<(usize, usize)> = Vec::new();
+        let mut rest = &places[places.partition_point(|&at| at < marks[0])..];
+        while let Some(&next) = rest.first().filter(|&&at| at < marks[steps]) {
+            let step = marks.partition_point(|&mark| mark <= next) - 1;
+            let ops = rest.iter().take_while(|&&at| at < marks[step + 1]).count();
+            made.push((step, ops));
+            rest = &rest[ops..];
+        }
+        let usual = mode(made.iter().map(|step| step.1)).unwrap_or(0);
+        let alike = made.iter().filter(|step| step.1 == usual).count();
+        let before = std::iter::once(&(0, 0)).chain(&made);
+        let rises = made.iter().zip(before).filter(|((step, ops), (earlier, fewer))| {
+            *step > 0 && (step - earlier > 1 || ops > fewer)
         });
-        let (all, alike) = compared.fold((0, 0), |(all, n), same| (all + 1, n + usize::from(same)));
-        let span = self.marks[self.marks.len() - 1] - self.marks[0];
-        10 * alike >= 9 * all && 5 * covered >= 3 * span && 2 * (span + self.period) >= ops.len()
+        Self {
+            steady: if 3 * alike >= 2 * steps { alike * usual } else { 0 },
+            rises: rises.map(|(step, _)| step.0).collect(),
+        }
     }
 
-    fn uses_all<T>(&self, ops: &[Symbol], comms: &FxHashMap<u32, T>) -> bool {
-        let used = ops[self.usual..][..self.period].iter().filter_map(|op| op.comm);
-        used.filter(|comm| comms.contains_key(comm)).collect::<FxHashSet<_>>().len() == comms.len()
-    }
-
-    /// If what interrupts these steps is part of a longer one: the fewest ops that it can have.
-    fn longer_step(&self, ops: &[Symbol]) -> Option<usize> {
-        let steps = || self.marks.windows(2).enumerate();
-        let time = |usual: bool| {
-            let chosen = || steps().filter(move |(_, pair)| self.is_usual(pair) == usual);
-            let times = chosen().map(|(_, pair)| ops[pair[1]].at - ops[pair[0]].at);
-            median(times) * chosen().count() as f64
-        };
-        let odd: Vec<usize> =
-            steps().filter(|(_, pair)| !self.is_usual(pair)).map(|(nth, _)| nth).collect();
-        if odd.len() < FEWEST_STEPS {
+    /// The n, if the call keeps to the same places in every n steps. It may miss some turns.
+    fn interval(&self, steps: usize) -> Option<usize> {
+        if !recurs(&self.rises, steps) {
             return None;
         }
-        // People log every 10, 25 or 100 steps. Other intervals come from the program's structure.
-        let intervals = odd.windows(2).map(|pair| pair[1] - pair[0]);
-        let interval = median(intervals.clone().map(|steps| steps as f64)) as usize;
-        let regular = 4 * intervals.filter(|&steps| steps == interval).count() >= 3 * odd.len() - 3;
-        let put_in = (!regular || interval.is_multiple_of(5)) && 3.0 * time(false) <= time(true);
-        let apart = odd.windows(2).map(|pair| (self.marks[pair[1]] - self.marks[pair[0]]) as f64);
-        (!put_in).then(|| median(apart) as usize)
+        (1..=MOST_PLACES.min(self.rises.len() / FEWEST_STEPS)).find_map(|places| {
+            let spans = self.rises.windows(places + 1).map(|rises| rises[places] - rises[0]);
+            let interval = mode(spans.clone()).filter(|&interval| interval > 1)?;
+            let off = spans.clone().filter(|span| !span.is_multiple_of(interval)).count();
+            // Setting up and tearing down may each put one out of place.
+            let excused = (spans.len() / 4).min(2 * places).max(spans.len() / 20);
+            let takes_most_turns = 3 * self.rises.len() * interval >= 2 * steps * places;
+            (off <= excused && takes_most_turns).then_some(interval)
+        })
     }
+}
 
-    fn boundaries(&self, ops: &[Symbol], from_start: bool) -> Vec<usize> {
-        let before_mark = |back: usize| &ops[self.usual + self.period - back];
-        let lead = if from_start {
-            let first = self.marks[0];
-            let backs = 1..self.period.min(first + 1);
-            backs.take_while(|&back| ops[first - back].call == before_mark(back).call).count()
-        } else {
-            // A pipeline's step ends with its collectives.
-            let ends_step = |&back: &usize| {
-                before_mark(back + 1).comm.is_some() && before_mark(back).comm.is_none()
-            };
-            (0..self.period).find(ends_step).unwrap_or(0)
-        };
-        let mut starts: Vec<usize> =
-            self.marks.iter().filter_map(|m| m.checked_sub(lead)).collect();
-        starts.extend(starts.last().map(|last| last + self.period).filter(|&end| end <= ops.len()));
-        starts
-    }
+/// Whether something happens again and again, over most of a stretch of this length.
+fn recurs(places: &[usize], length: usize) -> bool {
+    places.len() >= FEWEST_STEPS && 2 * (places[places.len() - 1] - places[0]) >= length
+}
+
+/// The most frequent value, and of several the least.
+fn mode(values: impl Iterator<Item = usize>) -> Option<usize> {
+    let mut values: Vec<usize> = values.collect();
+    values.sort_unstable();
+    values.chunk_by(|a, b| a == b).rev().max_by_key(|same| same.len()).map(|same| same[0])
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// As LAMMPS, which rebuilds its neighbour lists every 20 steps and prints every 50.
+    /// How many steps are found in an MPI program. A letter is a call, and a capital one follows
+    /// this many times as much work as the others.
+    fn found(steps: u64, heavy: f64, step: impl Fn(u64) -> String) -> Option<usize> {
+        let mut at = 0.0;
+        let calls = (1..=steps).flat_map(|number| step(number).into_bytes());
+        let ops = calls.map(|call| {
+            at += if call.is_ascii_uppercase() { heavy } else { 1.0 };
+            Symbol { call: call.into(), at, comm: None }
+        });
+        boundaries(&ops.collect::<Vec<_>>(), true, false).map(|starts| starts.len() - 1)
+    }
+
+    /// As LAMMPS: two exchanges before the forces and two after, a rebuild of the neighbour lists
+    /// in place of the first two, and a line of output every 50 steps.
+    fn dynamics(number: u64, checks: bool, rebuilds: bool) -> String {
+        let check = if checks { "e" } else { "" };
+        let exchange = if rebuilds { "jklmFghifghi" } else { "cdcd" };
+        format!("{check}{exchange}abab{}", if number.is_multiple_of(50) { "t" } else { "" })
+    }
+
     #[test]
-    fn costly_interruptions_that_make_no_longer_period_leave_the_short_one() {
-        let (mut ops, mut at) = (Vec::new(), 0.0);
-        for step in 1..=250 {
-            let (calls, each): (&[u64], _) =
-                if step % 20 == 0 { (&[5, 5, 5, 5, 2], 9.0) } else { (&[1, 1, 2], 1.0) };
-            for &call in calls.iter().chain((step % 50 == 0).then_some(&7)) {
-                at += each;
-                ops.push(Symbol { call, at, comm: None });
-            }
+    fn rebuilds_shift_nothing_whatever_their_interval_and_cost() {
+        for (every, cost) in [10, 19, 20, 64].into_iter().flat_map(|n| [(n, 1.0), (n, 50.0)]) {
+            let step = |n| dynamics(n, false, n % every == 0);
+            assert_eq!(found(1000, cost, step), Some(1000), "every {every} at {cost}");
         }
-        assert_eq!(boundaries(&ops, true, false).map(|starts| starts.len() - 1), Some(250));
+    }
+
+    #[test]
+    fn steps_of_several_shapes_are_found_where_no_shape_is_usual() {
+        // The lists are checked from the fifth step after a rebuild, which comes when it is needed.
+        let mut since = Vec::new();
+        for length in [11, 9, 14, 10, 10, 13, 8, 12, 15, 9, 11, 16, 10].repeat(4) {
+            since.extend((1..=length).map(|n| (n >= 5, n == length)));
+        }
+        let step = |n: u64| dynamics(n, since[n as usize - 1].0, since[n as usize - 1].1);
+        // The last step lacks what the usual one has after its anchor.
+        assert_eq!(found(since.len() as u64, 20.0, step), Some(since.len() - 1));
+    }
+
+    #[test]
+    fn a_loop_inside_a_step_is_not_the_step() {
+        assert_eq!(found(40, 1.0, |_| "aaab".into()), Some(40));
+        assert_eq!(found(40, 1.0, |_| "aababb".into()), Some(40));
+        assert_eq!(found(40, 1.0, |_| "a".repeat(30) + &"b".repeat(30)), Some(40));
+        assert_eq!(found(40, 100.0, |_| "a".repeat(20) + "B"), Some(40));
     }
 }

@@ -6,6 +6,7 @@ use collscope_model::OpKind;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::kinds::CallKind;
+use super::numbers::median;
 use super::steps::Steps;
 use super::timeline::Timeline;
 use crate::matching::Matching;
@@ -80,19 +81,20 @@ fn pipelines(matching: &Matching, lines: &[Timeline], steps: &Steps) -> Vec<Vec<
     let sends_first =
         |rank| step_of(rank).find(|one| one.0.is_p2p()).is_some_and(|one| one.0 == OpKind::Send);
     let works_on_input = |rank| {
-        let after = step_of(rank).skip_while(|(kind, one)| !(*kind == OpKind::Recv && one.ends));
-        let mut answered = false;
-        let until_send = after.skip(1).take_while(|(kind, one)| {
-            !std::mem::replace(&mut answered, *kind == OpKind::Send && one.begins)
-        });
-        let messages =
-            step_of(rank).filter(|(kind, one)| *kind == OpKind::Recv && one.ends).count();
-        let all: f32 = step_of(rank).map(|(_, one)| one.work).sum();
+        // The work that leads up to each send, since the last message went or came.
+        let (mut before_sends, mut work, mut all) = (Vec::new(), 0.0, 0.0);
+        for (kind, one) in step_of(rank) {
+            (work, all) = (work + f64::from(one.work), all + f64::from(one.work));
+            match kind {
+                OpKind::Send if one.begins => before_sends.push(std::mem::take(&mut work)),
+                OpKind::Recv if one.ends => work = 0.0,
+                _ => {}
+            }
+        }
         let sends_later = step_of(rank).rfind(|one| one.0.is_p2p() && one.1.begins);
         let sends_later = sends_later.is_some_and(|one| one.0 == OpKind::Send);
-        let never_sends = step_of(rank).all(|one| one.0 != OpKind::Send);
-        let work: f32 = until_send.map(|(_, one)| one.work).sum();
-        !sends_first(rank) && (never_sends || (sends_later && 8.0 * messages as f32 * work > all))
+        let usual = before_sends.len() as f64 * median(before_sends.iter().copied());
+        !sends_first(rank) && (before_sends.is_empty() || (sends_later && 8.0 * usual > all))
     };
 
     let mut seen = vec![false; lines.len()];

@@ -8,14 +8,14 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 
 use collscope_model::Job;
-use collscope_model::job::{History, Rank};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use collscope_model::job::{Call, History, Rank};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::arrivals::NONE;
 use super::kinds::CallKind;
-use super::numbers::median;
+use super::numbers::{median, weighted_quantile};
 use super::period::{self, Symbol};
-use super::timeline::Timeline;
+use super::timeline::{Segment, Timeline};
 
 const SLICES: usize = 32;
 const FEWEST_GIVEN: usize = 3;
@@ -175,8 +175,7 @@ fn periodic_starts(
     let layered = !record.members.iter().all(|member| job.comm(member.comm).mpi_rules);
     let places: Vec<usize> =
         (0..line.segments.len()).filter(|&at| line.segments[at].begins).collect();
-    // Sizes tell calls apart, unless they change from step to step.
-    let found = [true, false].map(|with_sizes| {
+    let [sized, plain] = [true, false].map(|with_sizes| {
         let mut now = line.start;
         let symbols = line.segments.iter().filter_map(|segment| {
             let (op, at) = (&record.ops[segment.op as usize], now + f64::from(segment.work));
@@ -186,18 +185,31 @@ fn periodic_starts(
             let comm = (!op.call.kind.is_p2p()).then_some(op.member);
             segment.begins.then(|| Symbol { call: FxBuildHasher.hash_one(parts), at, comm })
         });
-        let symbols: Vec<Symbol> = symbols.collect();
+        symbols.collect::<Vec<Symbol>>()
+    });
+    // Sizes tell calls apart, unless they change from step to step.
+    let sizes_repeat = 10 * period::recurring(&sized) >= 9 * period::recurring(&plain);
+    let end = line.start + line.segments.iter().map(Segment::length).sum::<f64>();
+    sizes_repeat.then_some(sized).into_iter().chain([plain]).find_map(|symbols| {
         let starts = period::boundaries(&symbols, is_from_start(record, line), layered)?;
-        let began = |start: usize| symbols.get(start).map_or(now, |symbol| symbol.at);
+        let began = |start: usize| symbols.get(start).map_or(end, |symbol| symbol.at);
         let step_ns = median(starts.windows(2).map(|pair| began(pair[1]) - began(pair[0])));
         let segment = |&start: &usize| places.get(start).copied().unwrap_or(line.segments.len());
         (starts.len() > 2).then(|| (starts.iter().map(segment).collect(), step_ns))
-    });
-    found.into_iter().flatten().next()
+    })
+}
+
+/// The ops of one call site.
+#[derive(Default)]
+struct SiteCounts {
+    /// In the steps that the ring holds.
+    held: f64,
+    /// Before them.
+    lost: f64,
 }
 
 /// How many steps came before the first that a wrapped ring holds.
-fn steps_lost(record: &Rank, line: &Timeline, steps: usize) -> u64 {
+fn steps_lost<'a>(record: &'a Rank, line: &Timeline, steps: usize) -> u64 {
     if is_from_start(record, line) {
         return 0;
     }
@@ -207,18 +219,30 @@ fn steps_lost(record: &Rank, line: &Timeline, steps: usize) -> u64 {
     };
     let held = || begun(1..steps as u32 + 1);
     let per_step = held().count() as f64 / steps as f64;
-    // Totals by call site leave out the ops that set the job up. Sequence numbers cannot.
-    let used: FxHashSet<_> = held().map(|op| (op.member, op.call.kind, &op.call.stack)).collect();
-    let sites = record.members.iter().zip(0..);
-    let sites = sites.flat_map(|(member, index)| member.sites.iter().map(move |one| (index, one)));
-    let sites =
-        sites.filter(|(index, one)| used.contains(&(*index, one.call.kind, &one.call.stack)));
-    let at_sites: f64 = sites.map(|(_, site)| site.ops as f64).sum();
-    let since = begun(1..u32::MAX);
-    let since = since.filter(|op| used.contains(&(op.member, op.call.kind, &op.call.stack)));
-    let since = since.count() as f64;
-    if at_sites >= since && held().all(|op| op.call.stack.is_some()) {
-        return ((at_sites - since) / per_step).round() as u64;
+    if held().all(|op| op.call.stack.is_some()) {
+        // Totals by call site leave out the ops that set the job up. Sequence numbers cannot.
+        let mut sites: FxHashMap<_, SiteCounts> = FxHashMap::default();
+        let site = |member: u32, call: &'a Call| (member, call.kind, &call.stack);
+        held().for_each(|op| sites.entry(site(op.member, &op.call)).or_default().held += 1.0);
+        for op in begun(1..u32::MAX) {
+            sites.entry(site(op.member, &op.call)).and_modify(|counts| counts.lost -= 1.0);
+        }
+        for (member, index) in record.members.iter().zip(0..) {
+            for row in &member.sites {
+                sites.entry(site(index, &row.call)).and_modify(|one| one.lost += row.ops as f64);
+            }
+        }
+        // The surest are those that each step makes equally often. Of those, a collective is surer
+        // than a message, which a rank leaves out while it has nothing to send.
+        let estimates = sites.iter().filter(|site| site.1.lost >= 0.0).map(|(site, counts)| {
+            let per_step = counts.held / steps as f64;
+            let is_steady = (per_step - per_step.round()).abs() <= per_step / 50.0;
+            ((is_steady, is_steady && !site.1.is_p2p()), counts.lost / per_step, counts.held)
+        });
+        if let Some(surest) = estimates.clone().map(|estimate| estimate.0).max() {
+            let chosen = estimates.filter(|one| one.0 == surest).map(|one| (one.1, one.2));
+            return (weighted_quantile(chosen.collect(), 0.5).round() as u64).min(u32::MAX.into());
+        }
     }
     let mut firsts = FxHashMap::default();
     for op in held() {

@@ -1,9 +1,9 @@
 //! Whether one run is slower than another.
 
 use collscope_analysis::compare::{Comparison, compare};
-use collscope_model::OpKind;
+use collscope_model::{Job, OpKind};
 
-use crate::simulator::Action::{Collective, Work};
+use crate::simulator::Action::{self, Collective, Work};
 use crate::simulator::{Program, WORLD, allreduce};
 use crate::{assert_within, noise, when};
 
@@ -42,4 +42,44 @@ fn it_must_pass_both_the_threshold_and_the_noise() {
 fn one_pause_is_no_regression_but_a_slow_second_half_is() {
     assert!(!runs(1, 0.2, |step| when(step == 30, 500.0)).regressed);
     assert!(runs(1, 0.2, |step| when(step >= 30, 10.0)).regressed);
+}
+
+/// A job that does not give its steps.
+fn unstated(steps: u32, step: impl Fn(u32) -> Vec<Action>) -> Job {
+    Program { gives_steps: false, ..Program::new(2, steps, |_, number| step(number)) }.run().job()
+}
+
+#[test]
+fn the_same_ops_cut_at_another_period_are_compared_as_whole_runs() {
+    // A log line every tenth step shifts nothing, but one every eighth is read as a longer step.
+    let [before, after] = [10, 8].map(|every| {
+        unstated(240, |step| {
+            let log = (step % every == 0).then(|| Collective(WORLD, OpKind::Barrier, 0, 0.01));
+            [Work(10.0), allreduce(WORLD, 8)].into_iter().chain(log).collect()
+        })
+    });
+    let found = compare(&before, &after, 0.05);
+    assert!(!found.per_step && !found.regressed);
+    assert_within(found.ratio.unwrap(), 1.0, 0.01);
+}
+
+#[test]
+fn a_shorter_run_and_one_with_more_ops_are_still_compared_by_step() {
+    let job = |steps, ops| {
+        unstated(steps, |_| {
+            [Work(10.0)].into_iter().chain((1..=ops).map(|n| allreduce(WORLD, n))).collect()
+        })
+    };
+    assert_within(compare(&job(100, 2), &job(20, 2), 0.05).ratio.unwrap(), 1.0, 0.01);
+    assert_within(compare(&job(100, 2), &job(100, 8), 0.05).ratio.unwrap(), 1.5, 0.01);
+}
+
+#[test]
+fn a_call_whose_size_changed_is_one_row() {
+    let [before, after] =
+        [8, 4096].map(|count| unstated(30, |_| vec![Work(10.0), allreduce(WORLD, count)]));
+    let found = compare(&before, &after, 0.05);
+    let [row] = &found.rows[..] else { panic!("{:?}", found.rows) };
+    assert!(row.sides[0].size < row.sides[1].size && row.sides[1].size == row.key.size);
+    assert_eq!(row.sides.each_ref().map(|side| side.ops.round()), [1.0, 1.0]);
 }
