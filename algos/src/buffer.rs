@@ -6,7 +6,7 @@ use std::{fmt, slice};
 
 use collscope_profiler::Communicator;
 
-use crate::transport::{Memory, Place, Region};
+use crate::memory::{Memory, Place, Region};
 use crate::{Element, Error, Input, Output};
 
 /// Memory from [`Comm::alloc`](crate::Comm::alloc), which the backend uses with no staging copy.
@@ -110,6 +110,20 @@ impl<T: Element> Buffer<T> {
     pub(crate) fn region(&self) -> Region<'_> {
         let bytes = self.len * size_of::<T>();
         Region { address: self.address, bytes, place: Place::Buffer(&self.memory) }
+    }
+}
+
+impl<'a, T: Element> From<&'a Buffer<T>> for Input<'a> {
+    #[inline]
+    fn from(buffer: &'a Buffer<T>) -> Self {
+        Self { region: buffer.region(), dtype: Some(T::DTYPE) }
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Buffer<T>> for Output<'a> {
+    #[inline]
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        Self::new(buffer.region(), T::DTYPE)
     }
 }
 

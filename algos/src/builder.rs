@@ -35,6 +35,24 @@ pub struct CommBuilder {
     nccl_unique_id: Option<[u8; 128]>,
 }
 
+impl Comm {
+    /// Starts to describe a communicator.
+    pub fn builder() -> CommBuilder {
+        CommBuilder::default()
+    }
+
+    /// Connects all the ranks that mpirun, srun, torchrun or `collscope` started, on `host`.
+    #[track_caller]
+    pub fn from_env() -> Result<Self, Error> {
+        Self::builder().connect()
+    }
+
+    /// Makes every rank of a `host` communicator, to be handed to one thread each.
+    pub fn threads(size: u32) -> Result<Vec<Self>, Error> {
+        Self::builder().connect_threads(size)
+    }
+}
+
 impl CommBuilder {
     /// What moves the data. The default is `host`.
     pub fn backend(self, backend: Backend) -> Self {

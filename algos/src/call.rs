@@ -6,7 +6,7 @@ use std::time::Duration;
 use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::Label;
 
-use crate::transport::Region;
+use crate::memory::Region;
 use crate::{Algo, Input, Output};
 
 /// An op with its buffers, for [`Comm::run`](crate::Comm::run), [`Comm::start`](crate::Comm::start)

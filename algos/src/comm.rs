@@ -10,10 +10,11 @@ use collscope_profiler::{CommInfo, Communicator, Profiler};
 use parking_lot::Mutex;
 
 use crate::capabilities::Capabilities;
+use crate::memory::Region;
 use crate::request::{Request, Shape};
 use crate::set_up::SetUp;
-use crate::transport::{Identity, Region, Transport};
-use crate::{Algo, Backend, Buffer, Call, CommBuilder, Element, Error, ErrorKind};
+use crate::transport::{Identity, Transport};
+use crate::{Algo, Backend, Buffer, Call, Element, Error, ErrorKind};
 use crate::{Input, Output, Work};
 
 /// One rank's end of a communicator, with the profiler embedded.
@@ -45,22 +46,6 @@ pub(crate) struct Lineage {
 }
 
 impl Comm {
-    /// Starts to describe a communicator.
-    pub fn builder() -> CommBuilder {
-        CommBuilder::default()
-    }
-
-    /// Connects all the ranks that mpirun, srun, torchrun or `collscope` started, on `host`.
-    #[track_caller]
-    pub fn from_env() -> Result<Self, Error> {
-        Self::builder().connect()
-    }
-
-    /// Makes every rank of a `host` communicator, to be handed to one thread each.
-    pub fn threads(size: u32) -> Result<Vec<Self>, Error> {
-        Self::builder().connect_threads(size)
-    }
-
     pub(crate) fn register(
         transport: Arc<dyn Transport>,
         mut lineage: Lineage,

@@ -12,9 +12,12 @@ mod comm;
 mod cuda;
 mod element;
 mod error;
+#[cfg(feature = "cuda")]
+mod gpus;
 mod group;
 mod host;
 mod id;
+mod memory;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(feature = "nccl")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::{ActiveOp, Communicator, Group, Label, Op};
 
-use crate::transport::Region;
+use crate::memory::Region;
 use crate::{Algo, Call, Error};
 
 /// One call. The buffers have exactly the op's sizes; one that this rank does not use is empty.

@@ -6,12 +6,12 @@
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, ptr};
 
 use collscope_config::Launcher;
 use collscope_model::{DType, OpKind, ReduceOp};
 use collscope_profiler::{Communicator, Profiler};
 
+use crate::memory::Memory;
 pub(crate) use crate::request::{Request, fail_op};
 pub(crate) use crate::work::Completion;
 use crate::{Algo, Error, ErrorKind};
@@ -150,70 +150,4 @@ pub(crate) trait Transport: Any + Send + Sync {
 /// The backend's own type behind a transport of a group.
 pub(crate) fn downcast<T: Transport>(transport: &dyn Transport) -> &T {
     (transport as &dyn Any).downcast_ref().expect("a group has one backend")
-}
-
-/// An allocation behind a `Buffer`. Dropping it frees it.
-pub(crate) trait Memory: Any + Send + Sync {
-    fn address(&self) -> u64;
-
-    /// Whether the CPU may use the address. If not, override `upload` and `download`.
-    fn on_host(&self) -> bool;
-
-    /// # Safety
-    ///
-    /// The range must be in bounds and not otherwise borrowed.
-    unsafe fn upload(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        let to = ptr::with_exposed_provenance_mut(self.address() as usize + offset);
-        // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
-        Ok(())
-    }
-
-    /// # Safety
-    ///
-    /// The range must be in bounds and not mutably borrowed.
-    unsafe fn download(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
-        let from = ptr::with_exposed_provenance(self.address() as usize + offset);
-        // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) };
-        Ok(())
-    }
-}
-
-/// A call's input or output. After a cast, it may not be aligned for its type.
-#[derive(Clone, Copy)]
-pub(crate) struct Region<'a> {
-    pub address: u64,
-    pub bytes: usize,
-    pub place: Place<'a>,
-}
-
-/// Where a region's memory came from.
-#[derive(Clone, Copy)]
-pub(crate) enum Place<'a> {
-    /// A Rust slice.
-    Host,
-    /// A raw address that the caller vouches for, or an unused buffer.
-    Raw,
-    /// A `Buffer`, of any communicator and backend. Clone the handle to keep it from being freed.
-    Buffer(&'a Arc<dyn Memory>),
-}
-
-impl Region<'_> {
-    #[inline]
-    pub fn ptr(&self) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.address as usize)
-    }
-
-    /// Whether it lies in a `Buffer` that the CPU cannot reach.
-    #[inline]
-    pub fn on_device(&self) -> bool {
-        matches!(self.place, Place::Buffer(memory) if !memory.on_host())
-    }
-}
-
-impl fmt::Debug for Region<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes at {:#x}", self.bytes, self.address)
-    }
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use collscope_model::DType;
 
-use crate::transport::{Place, Region};
-use crate::{Buffer, Element};
+use crate::Element;
+use crate::memory::Region;
 
 /// Given as a call's input, says that the input lies in the output buffer.
 ///
@@ -63,7 +63,7 @@ impl<'a> Input<'a> {
 
 impl<'a> Output<'a> {
     #[inline]
-    fn new(region: Region<'a>, dtype: DType) -> Self {
+    pub(crate) fn new(region: Region<'a>, dtype: DType) -> Self {
         Self { region, dtype, exclusive: PhantomData }
     }
 
@@ -107,43 +107,6 @@ impl<'a> Output<'a> {
     }
 }
 
-impl<'a> Region<'a> {
-    pub(crate) const EMPTY: Self = Self { address: 1, bytes: 0, place: Place::Raw };
-
-    #[inline]
-    fn raw(address: u64, len: usize, dtype: DType) -> Self {
-        Self { address, bytes: len.saturating_mul(dtype.size()), place: Place::Raw }
-    }
-
-    #[inline]
-    fn host<T>(start: *const T, len: usize) -> Self {
-        let address = start.expose_provenance() as u64;
-        Self { address, bytes: len * size_of::<T>(), place: Place::Host }
-    }
-
-    #[inline]
-    fn whole_elements(self, dtype: DType) -> Self {
-        Self { bytes: self.bytes & !(dtype.size() - 1), ..self }
-    }
-
-    #[inline(always)]
-    #[track_caller]
-    pub(crate) fn elements(self, Range { start, end }: Range<usize>, dtype: DType) -> Self {
-        let len = self.bytes >> dtype.size().trailing_zeros();
-        if start > end || end > len {
-            out_of_bounds(start, end, len);
-        }
-        let address = self.address + (start * dtype.size()) as u64;
-        Self { address, bytes: (end - start) * dtype.size(), place: self.place }
-    }
-}
-
-#[cold]
-#[track_caller]
-fn out_of_bounds(start: usize, end: usize, len: usize) -> ! {
-    panic!("range {start}..{end} of a buffer of {len} elements");
-}
-
 impl From<InPlace> for Input<'_> {
     #[inline]
     fn from(_: InPlace) -> Self {
@@ -162,20 +125,6 @@ impl<'a, T: Element> From<&'a mut [T]> for Output<'a> {
     #[inline]
     fn from(slice: &'a mut [T]) -> Self {
         Self::new(Region::host(slice.as_mut_ptr(), slice.len()), T::DTYPE)
-    }
-}
-
-impl<'a, T: Element> From<&'a Buffer<T>> for Input<'a> {
-    #[inline]
-    fn from(buffer: &'a Buffer<T>) -> Self {
-        Self { region: buffer.region(), dtype: Some(T::DTYPE) }
-    }
-}
-
-impl<'a, T: Element> From<&'a mut Buffer<T>> for Output<'a> {
-    #[inline]
-    fn from(buffer: &'a mut Buffer<T>) -> Self {
-        Self::new(buffer.region(), T::DTYPE)
     }
 }
 

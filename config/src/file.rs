@@ -63,7 +63,7 @@ fn flatten(table: &DeTable, prefix: &str, line_at: &dyn Fn(usize) -> usize, into
     for (name, value) in table {
         let key = format!("{prefix}{}", name.get_ref());
         let value = match value.get_ref() {
-            DeValue::Table(inner) if crate::config::nearest_key(&key).is_some() => {
+            DeValue::Table(inner) if crate::keys::nearest_key(&key).is_some() => {
                 flatten(inner, &format!("{key}."), line_at, into);
                 continue;
             }

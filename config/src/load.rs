@@ -1,8 +1,9 @@
 //! Reads the file and the environment, each later source over the earlier.
 
-use crate::config::{Config, nearest_key, unquoted};
+use crate::config::Config;
 use crate::environment::Environment;
 use crate::error::{ConfigError, Origin, suggestion};
+use crate::keys::{nearest_key, unquoted};
 use crate::settings::{ALIASES, LIBRARY_VARIABLES, SETTINGS};
 use crate::{Launcher, file, launcher, parse, parse_allgather_algo};
 

@@ -18,7 +18,7 @@ pub(crate) extern "C-unwind" fn allreduce(wrapper: &Wrapper, call: Call) -> c_in
         |site| {
             let comm = wrapper.comm(call, 5)?;
             let arguments = Arguments { wrapper, call, comm, collective: Collective::AllReduce };
-            Some(comm.begin(wrapper.mpi, arguments.op()?.call_site(site)))
+            Some(comm.begin(&wrapper.mpi.process, arguments.op()?.call_site(site)))
         },
         end,
     )
@@ -45,7 +45,7 @@ pub(crate) extern "C-unwind" fn persistent(wrapper: &Wrapper, call: Call) -> c_i
             let op = Arguments::of(wrapper, call)?.op()?.algo(wrapper.algo);
             let comm = mpi.comms.shared(mpi.library, wrapper.handle(call, comm_arg))?;
             let name = Label::new(&format!("{}_init", wrapper.function.base));
-            let set_up = comm.begin_rare(mpi, wrapper.named_op(site).tag(name));
+            let set_up = comm.begin_rare(&mpi.process, wrapper.named_op(site).tag(name));
             Some((Persistent::collective(comm, op, set_up.seq()), set_up))
         },
         |(persistent, set_up), code| {
@@ -81,10 +81,15 @@ impl<'a> Arguments<'a> {
             let (send, receive) = self.bytes_per_peer()?;
             let op = Op::all_to_all_v(&send, &receive, DType::U8);
             return Some(
-                comm.begin_rare(wrapper.mpi, complete(op, wrapper.algo, site, nonblocking)),
+                comm.begin_rare(
+                    &wrapper.mpi.process,
+                    complete(op, wrapper.algo, site, nonblocking),
+                ),
             );
         }
-        Some(comm.begin(wrapper.mpi, complete(self.op()?, wrapper.algo, site, nonblocking)))
+        Some(
+            comm.begin(&wrapper.mpi.process, complete(self.op()?, wrapper.algo, site, nonblocking)),
+        )
     }
 
     /// `None` if MPI will refuse the arguments.

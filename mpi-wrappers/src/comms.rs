@@ -13,8 +13,8 @@ use rustc_hash::FxHashMap;
 
 use crate::abi::Handle;
 use crate::library::{Library, Place};
-use crate::probes::OpenProbe;
-use crate::wrapper::Mpi;
+use crate::open_probe::OpenProbe;
+use crate::process::Process;
 
 const LIBRARY: &str = "mpi";
 const CACHED: usize = 1024;
@@ -122,18 +122,20 @@ impl Comm {
     }
 
     #[inline(always)]
-    pub fn begin(&self, mpi: &Mpi, op: Op<'_>) -> ActiveOp {
+    pub fn begin(&self, process: &Process, op: Op<'_>) -> ActiveOp {
         let op = if self.id.is_some() { op } else { op.unmatched() };
-        let thread = mpi.thread();
+        let thread = process.thread();
         // SAFETY: below `MPI_THREAD_MULTIPLE` the program makes one call at a time, and ops on this
         // communicator are begun and counted only inside its calls.
-        unsafe { self.record(mpi).begin_unlocked_if(thread.is_none(), op.mpi(thread.unwrap_or(0))) }
+        unsafe {
+            self.record(process).begin_unlocked_if(thread.is_none(), op.mpi(thread.unwrap_or(0)))
+        }
     }
 
     /// The same, out of line, for calls that are rare or slow anyway.
     #[inline(never)]
-    pub fn begin_rare(&self, mpi: &Mpi, op: Op<'_>) -> ActiveOp {
-        self.begin(mpi, op)
+    pub fn begin_rare(&self, process: &Process, op: Op<'_>) -> ActiveOp {
+        self.begin(process, op)
     }
 
     pub fn is_recorded(&self) -> bool {
@@ -141,13 +143,13 @@ impl Comm {
     }
 
     #[inline(always)]
-    pub fn record(&self, mpi: &Mpi) -> &Communicator {
-        self.record.get().unwrap_or_else(|| self.register(mpi))
+    pub fn record(&self, process: &Process) -> &Communicator {
+        self.record.get().unwrap_or_else(|| self.register(process))
     }
 
     #[cold]
-    fn register(&self, mpi: &Mpi) -> &Communicator {
-        let (library, Members { place, world_ranks, hash, .. }) = (mpi.library, &self.members);
+    fn register(&self, process: &Process) -> &Communicator {
+        let (library, Members { place, world_ranks, hash, .. }) = (process.library, &self.members);
         let is_world = self.handle == library.abi.comm_world;
         let name = (!is_world).then(|| library.comm_name(self.handle)).flatten();
         let id = self.id.unwrap_or_else(|| RandomState::new().hash_one(std::process::id()));
@@ -155,14 +157,14 @@ impl Comm {
         let info = CommInfo::new(LIBRARY, id, self.rank(), size).mpi_rules().members(world_ranks);
         let info = info.name(name.as_ref().unwrap_or(&self.name));
         let world_rank = match world_ranks.get(self.rank() as usize) {
-            _ if hash.is_none() => mpi.comms.world_rank.get().copied(),
+            _ if hash.is_none() => process.world_rank.get().copied(),
             listed => listed.copied().or(Some(self.rank())),
         };
         let info = match world_rank {
             Some(rank) => info.global_rank(rank),
             None => info,
         };
-        self.record.get_or_init(|| mpi.profiler.communicator(info).register())
+        self.record.get_or_init(|| process.profiler.communicator(info).register())
     }
 }
 
@@ -179,13 +181,12 @@ pub(crate) struct Comms {
     all: Mutex<FxHashMap<Handle, Arc<Comm>>>,
     /// How often each id has been asked for, where no parent keeps the count.
     repeats: Mutex<FxHashMap<u64, u64>>,
-    pub world_rank: OnceLock<u32>,
 }
 
 impl Comms {
     pub fn new() -> Self {
-        let (all, repeats, world_rank) = Default::default();
-        Self { cache: std::array::from_fn(|_| Cached::default()), all, repeats, world_rank }
+        let (all, repeats) = Default::default();
+        Self { cache: std::array::from_fn(|_| Cached::default()), all, repeats }
     }
 
     #[inline(always)]

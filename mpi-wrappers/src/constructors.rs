@@ -28,7 +28,7 @@ pub(crate) extern "C-unwind" fn construct(wrapper: &Wrapper, call: Call) -> c_in
             // A rank that joins no part counts the call too.
             let earlier =
                 parent.children.fetch_add((how != Constructor::FromGroup).into(), Relaxed);
-            Some((parent.begin_rare(mpi, op), parent, earlier + 1))
+            Some((parent.begin_rare(&mpi.process, op), parent, earlier + 1))
         },
         |(op, parent, number), code| {
             match function.form {
@@ -71,7 +71,7 @@ pub(crate) extern "C-unwind" fn free(wrapper: &Wrapper, call: Call) -> c_int {
             // Callbacks of its attributes may still use it, so it stays in the table for now.
             let comm = mpi.comms.shared(mpi.library, handle)?;
             let op = wrapper.named_op(site).unmatched();
-            Some((comm.is_recorded().then(|| comm.begin_rare(mpi, op)), comm))
+            Some((comm.is_recorded().then(|| comm.begin_rare(&mpi.process, op)), comm))
         },
         |(op, comm), code| {
             op.into_iter().for_each(|op| end(op, code));

@@ -1,7 +1,6 @@
 //! Which handler each function gets.
 
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
 
 use collscope_profiler::{Label, resident};
 
@@ -10,6 +9,7 @@ use crate::comms::Comms;
 use crate::datatypes::Datatypes;
 use crate::functions::{Action, Collective, Form, Function};
 use crate::library::Library;
+use crate::process::Process;
 use crate::requests::Requests;
 use crate::wrapper::{Handler, Mpi, Wrapper};
 use crate::{collectives, constructors, probes, transfers, waits, world};
@@ -20,13 +20,12 @@ pub(crate) fn new_wrapper(library: &'static Library, name: &str, real: usize) ->
     let start = || {
         Some(Mpi {
             library,
-            profiler: resident::for_unmodified_program("MPI", 0)?,
+            process: Process::new(library, resident::for_unmodified_program("MPI", 0)?),
             callers: Callers::new(library.addresses.clone()),
             datatypes: Datatypes::new(),
             comms: Comms::new(),
             requests: Requests::default(),
             messages: Requests::default(),
-            thread_multiple: AtomicBool::new(true),
         })
     };
     let (mpi, function) = (MPI.get_or_init(start).as_ref()?, Function::parse(name)?);

@@ -5,32 +5,18 @@
 
 use std::ffi::c_int;
 
-use collscope_profiler::{ActiveOp, CallSite, DType, Moment, Op, OpKind, Waiting};
+use collscope_profiler::{CallSite, DType, Moment, Op, OpKind, Waiting};
 
 use crate::abi::StatusBuffer;
 use crate::call::Call;
 use crate::comms::Comm;
 use crate::functions::{Action, Form};
+use crate::open_probe::{Envelope, OpenProbe};
 use crate::requests::{Ending, Pending, Receive};
 use crate::transfers::{envelope, want_status};
 use crate::wrapper::{Wrapper, end};
 
 const COMM: usize = 2;
-
-/// A peer and a tag, each `None` for any.
-type Envelope = (Option<u32>, Option<u32>);
-
-pub(crate) struct OpenProbe {
-    wanted: Envelope,
-    op: Option<ActiveOp>,
-}
-
-impl Drop for OpenProbe {
-    fn drop(&mut self) {
-        let now = Moment::now();
-        self.op.take().into_iter().for_each(|op| op.finish_wait(Some(now), now, 1));
-    }
-}
 
 fn probe_op(wrapper: &Wrapper, site: CallSite, (peer, tag): Envelope) -> Op<'static> {
     let op = wrapper.named_op(site).unmatched().message_tag(tag);
@@ -52,7 +38,7 @@ pub(crate) extern "C-unwind" fn blocking(wrapper: &Wrapper, call: Call) -> c_int
             if takes_message(wrapper) {
                 want_status(wrapper, call, 4, &raw mut status);
             }
-            Some((comm.begin_rare(wrapper.mpi, probe_op(wrapper, site, wanted)), site))
+            Some((comm.begin_rare(&wrapper.mpi.process, probe_op(wrapper, site, wanted)), site))
         },
         |(op, site), code| {
             end(op, code);
@@ -95,7 +81,7 @@ fn note_poll(wrapper: &Wrapper, comm: &Comm, site: CallSite, wanted: Envelope, f
     if open.as_ref().is_none_or(|open| !found && open.wanted != wanted) {
         let op = probe_op(wrapper, site, wanted).nonblocking();
         let op = if open.is_some() { op.uncounted() } else { op };
-        *open = Some(OpenProbe { wanted, op: Some(comm.begin_rare(wrapper.mpi, op)) });
+        *open = Some(OpenProbe { wanted, op: Some(comm.begin_rare(&wrapper.mpi.process, op)) });
     }
     match open.as_mut().and_then(|open| open.op.as_mut()) {
         Some(op) if !found => op.wait(Waiting::Polling, Moment::now()),
@@ -109,7 +95,7 @@ fn note_message(wrapper: &Wrapper, call: Call, message_arg: usize, site: CallSit
     let (comm, status) = (wrapper.comm(call, COMM)?, mpi.library.status(call, message_arg + 1, 0)?);
     let (peer, tag) = (comm.peer(status.source)?, Some(status.tag as u32));
     let op = Op::new(OpKind::Recv, 0, DType::U8).peer(peer).message_tag(tag).nonblocking();
-    let mut op = comm.begin_rare(mpi, op.algo(wrapper.algo).call_site(site));
+    let mut op = comm.begin_rare(&mpi.process, op.algo(wrapper.algo).call_site(site));
     Receive::new(comm, Some(peer), tag).note(&mut op, mpi.library, Some(status));
     let message = wrapper.handle_behind(call, message_arg).unwrap_or(0);
     mpi.messages.insert(mpi.library, message, Pending::new(op).into());

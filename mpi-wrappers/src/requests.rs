@@ -12,11 +12,9 @@ use collscope_profiler::{ActiveOp, CallSite, Moment, Op, SpinLock, Waiting};
 use rustc_hash::FxHashMap;
 
 use crate::abi::Handle;
-use crate::call::Call;
 use crate::comms::Comm;
 use crate::library::{Library, Status};
-use crate::transfers::Transfer;
-use crate::wrapper::{Mpi, Wrapper};
+use crate::process::Process;
 
 /// More receives than this cannot be between their completion and their waits' return.
 const MOST_DISPLACED: usize = 1024;
@@ -93,37 +91,14 @@ impl Pending {
         }
     }
 
-    #[inline(always)]
-    pub fn end_blocking(self, wrapper: &Wrapper, call: Call, status_arg: usize, ending: Ending) {
-        let library = wrapper.mpi.library;
-        let status = self.receive.and_then(|_| library.status(call, status_arg, 0));
-        self.end(library, status, ending);
-    }
-
     /// Ends an op that nobody waited for.
     fn end_unwaited(self, library: &Library) {
         let now = Moment::now();
         self.end(library, None, Ending { code: 0, since: Some(now), now, sharers: 1 });
     }
-
-    /// Keeps it under the request that its call has returned in the argument `request_arg`.
     #[inline(always)]
-    pub fn posted(self, wrapper: &Wrapper, call: Call, request_arg: usize, code: c_int) {
-        Request::from(self).posted(wrapper, call, request_arg, code);
-    }
-
-    /// The same for the send and the receive of `MPI_Isendrecv`.
-    pub fn posted_together(
-        both: [Option<Self>; 2],
-        wrapper: &Wrapper,
-        call: Call,
-        request_arg: usize,
-        code: c_int,
-    ) {
-        // MPICH 4 leaves the status of such a request empty, so the receive is the op that gets none.
-        let [pending, second] = both;
-        let request = Request { pending, second: second.map(Box::new), ..Request::default() };
-        request.posted(wrapper, call, request_arg, code);
+    pub fn is_receive(&self) -> bool {
+        self.receive.is_some()
     }
 }
 
@@ -141,22 +116,17 @@ impl Persistent {
         Self { comm, op: op.nonblocking(), receive: None, starts: Some((set_up, 0)) }
     }
 
-    pub fn transfer(comm: Arc<Comm>, transfer: Transfer) -> Self {
-        Self { comm, op: transfer.op, receive: transfer.receive, starts: None }
+    pub fn transfer(comm: Arc<Comm>, op: Op<'static>, receive: Option<Receive>) -> Self {
+        Self { comm, op, receive, starts: None }
     }
 
-    pub fn set_up(self, wrapper: &Wrapper, call: Call, request_arg: usize, code: c_int) {
-        let request = Request { persistent: Some(Box::new(self)), ..Request::default() };
-        request.posted(wrapper, call, request_arg, code);
-    }
-
-    fn start(&mut self, mpi: &Mpi, site: CallSite) -> Pending {
+    fn start(&mut self, process: &Process, site: CallSite) -> Pending {
         let mut op = self.op.call_site(site);
         if let Some((set_up, starts)) = &mut self.starts {
             op = op.persistent(*set_up, *starts);
             *starts += 1;
         }
-        Pending::transfer(self.comm.begin_rare(mpi, op), self.receive)
+        Pending::transfer(self.comm.begin_rare(process, op), self.receive)
     }
 }
 
@@ -175,14 +145,16 @@ impl From<Pending> for Request {
     }
 }
 
+impl From<Persistent> for Request {
+    fn from(persistent: Persistent) -> Self {
+        Self { persistent: Some(Box::new(persistent)), ..Self::default() }
+    }
+}
+
 impl Request {
-    #[inline(always)]
-    pub fn posted(self, wrapper: &Wrapper, call: Call, request_arg: usize, code: c_int) {
-        let mpi = wrapper.mpi;
-        match wrapper.handle_behind(call, request_arg).filter(|_| code == 0) {
-            Some(handle) => mpi.requests.insert(mpi.library, handle, self),
-            None => self.end(mpi.library, None, Ending::of_call(code, 1)),
-        }
+    /// MPICH 4 leaves the status of `MPI_Isendrecv` empty, so the receive is the op that gets none.
+    pub fn of_both([pending, second]: [Option<Pending>; 2]) -> Self {
+        Self { pending, second: second.map(Box::new), ..Self::default() }
     }
 
     #[inline(always)]
@@ -219,10 +191,10 @@ impl Request {
         self.ops().for_each(|pending| pending.cancelled = true);
     }
 
-    pub fn start(&mut self, mpi: &Mpi, site: CallSite) {
+    pub fn start(&mut self, process: &Process, site: CallSite) {
         if let Some(persistent) = &mut self.persistent {
-            let earlier = self.pending.replace(persistent.start(mpi, site));
-            earlier.into_iter().for_each(|earlier| earlier.end_unwaited(mpi.library));
+            let earlier = self.pending.replace(persistent.start(process, site));
+            earlier.into_iter().for_each(|earlier| earlier.end_unwaited(process.library));
         }
     }
 

@@ -15,9 +15,9 @@ const COMM: usize = 5;
 
 /// A send or a receive that has not begun.
 #[derive(Clone, Copy)]
-pub(crate) struct Transfer {
-    pub op: Op<'static>,
-    pub receive: Option<Receive>,
+struct Transfer {
+    op: Op<'static>,
+    receive: Option<Receive>,
 }
 
 impl Transfer {
@@ -47,7 +47,7 @@ impl Transfer {
 
     #[inline(always)]
     fn begin(self, wrapper: &Wrapper, comm: &Comm) -> Pending {
-        Pending::transfer(comm.begin(wrapper.mpi, self.op), self.receive)
+        Pending::transfer(comm.begin(&wrapper.mpi.process, self.op), self.receive)
     }
 }
 
@@ -106,9 +106,9 @@ pub(crate) extern "C-unwind" fn persistent(wrapper: &Wrapper, call: Call) -> c_i
         |site| {
             let comm = mpi.comms.shared(mpi.library, wrapper.handle(call, COMM))?;
             // The request may outlive the handle, which registering needs.
-            comm.record(mpi);
+            comm.record(&mpi.process);
             let transfer = Transfer::of_plain_call(wrapper, call, &comm, site)?;
-            Some(Persistent::transfer(comm, transfer))
+            Some(Persistent::transfer(comm, transfer.op, transfer.receive))
         },
         |persistent, code| persistent.set_up(wrapper, call, COMM + 1, code),
     )

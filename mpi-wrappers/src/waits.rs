@@ -166,7 +166,7 @@ pub(crate) extern "C-unwind" fn start(wrapper: &Wrapper, call: Call) -> c_int {
             let count = if all { call.int(0).try_into().ok()? } else { 1 };
             let start = |index| {
                 let mut request = mpi.requests.lock().remove(handle(index)?)?;
-                request.start(mpi, site);
+                request.start(&mpi.process, site);
                 Some((index, request))
             };
             Some((0..count).filter_map(start).collect::<SmallVec<[_; 2]>>())

@@ -24,7 +24,7 @@ pub(crate) extern "C-unwind" fn init(wrapper: &Wrapper, call: Call) -> c_int {
     let (mpi, library) = (wrapper.mpi, wrapper.mpi.library);
     let begin = |place, site| {
         let world = Comm::world(library, place);
-        let op = world.begin_rare(mpi, wrapper.named_op(site).setup());
+        let op = world.begin_rare(&mpi.process, wrapper.named_op(site).setup());
         (world, op)
     };
     wrapper.around(
@@ -49,9 +49,9 @@ pub(crate) extern "C-unwind" fn init(wrapper: &Wrapper, call: Call) -> c_int {
             };
             end(op, 0);
             // Not earlier, or Open MPI would not install the handler that prints a backtrace.
-            resident::keep_last_words(mpi.profiler);
-            mpi.thread_multiple.store(library.is_thread_multiple(), Relaxed);
-            mpi.comms.world_rank.get_or_init(|| place.rank);
+            resident::keep_last_words(mpi.process.profiler);
+            mpi.process.thread_multiple.store(library.is_thread_multiple(), Relaxed);
+            mpi.process.world_rank.get_or_init(|| place.rank);
             mpi.comms.insert(Arc::new(world));
         },
     )
@@ -63,7 +63,7 @@ pub(crate) extern "C-unwind" fn finalize(wrapper: &Wrapper, call: Call) -> c_int
         call,
         |site| {
             let world = mpi.comms.get(mpi.library, mpi.library.abi.comm_world)?;
-            Some(world.begin_rare(mpi, wrapper.named_op(site).setup()))
+            Some(world.begin_rare(&mpi.process, wrapper.named_op(site).setup()))
         },
         |op, code| {
             mpi.requests.clear(mpi.library);

@@ -1,12 +1,9 @@
 //! A wrapper around one function, and the state that all wrappers share.
 
-use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use collscope_profiler::resident::guarded;
-use collscope_profiler::{ActiveOp, CallSite, DType, Label, Op, OpKind, Profiler};
+use collscope_profiler::{ActiveOp, CallSite, DType, Label, Op, OpKind};
 
 use crate::abi::Handle;
 use crate::call::Call;
@@ -15,29 +12,18 @@ use crate::comms::{Comm, Comms};
 use crate::datatypes::Datatypes;
 use crate::functions::Function;
 use crate::library::Library;
+use crate::process::Process;
 use crate::requests::Requests;
 
 pub(crate) struct Mpi {
     pub library: &'static Library,
-    pub profiler: &'static Profiler,
+    pub process: Process,
     pub callers: Callers,
     pub datatypes: Datatypes,
     pub comms: Comms,
     pub requests: Requests,
     /// Messages that a probe has matched.
     pub messages: Requests,
-    /// Several threads may be inside MPI at once.
-    pub thread_multiple: AtomicBool,
-}
-
-impl Mpi {
-    /// The number of the calling thread, if others may be inside MPI too.
-    #[inline(always)]
-    pub fn thread(&self) -> Option<u32> {
-        static THREADS: AtomicU32 = AtomicU32::new(0);
-        thread_local!(static NUMBER: Cell<u32> = Cell::new(THREADS.fetch_add(1, Relaxed)));
-        self.thread_multiple.load(Relaxed).then(|| NUMBER.get())
-    }
 }
 
 pub(crate) type Handler<T = Wrapper> = extern "C-unwind" fn(&T, Call) -> c_int;

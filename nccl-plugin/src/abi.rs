@@ -1,6 +1,6 @@
 //! The exported symbols. Every call returns success and no panic leaves it.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::sync::atomic::AtomicI32;
 
 use collscope_profiler::resident;
@@ -9,6 +9,7 @@ use collscope_profiler::resident::guarded;
 use crate::comm::Identity;
 use crate::descriptor::{self, Descriptor};
 use crate::handle::{Handle, Tag};
+use crate::interface::{InitArguments, InitV4, InitV5, NAME, Plugin};
 use crate::logger::{self, NcclLogger};
 use crate::release::{Mask, Release, Request};
 use crate::text::Text;
@@ -20,51 +21,6 @@ const SUCCESS: c_int = 0;
 const KERNEL_CH_STOP: c_int = 22;
 const GROUP_END_BEGINS: c_int = 24;
 const KERNEL_PHASE_STOP: c_int = 31;
-
-pub(crate) const NAME: &CStr = c"collscope";
-
-pub(crate) type InitV4 = unsafe extern "C" fn(
-    *mut Handle,
-    *mut c_int,
-    *const c_char,
-    u64,
-    c_int,
-    c_int,
-    c_int,
-    Option<NcclLogger>,
-) -> c_int;
-
-pub(crate) type InitV5 = unsafe extern "C" fn(
-    *mut Handle,
-    u64,
-    *mut c_int,
-    *const c_char,
-    c_int,
-    c_int,
-    c_int,
-    Option<NcclLogger>,
-) -> c_int;
-
-/// NCCL's `ncclProfiler_t`.
-#[repr(C)]
-pub(crate) struct Plugin<Init> {
-    name: *const c_char,
-    pub init: Init,
-    pub start_event: unsafe extern "C" fn(Handle, *mut Handle, *const Descriptor) -> c_int,
-    pub stop_event: unsafe extern "C" fn(Handle) -> c_int,
-    pub record_event_state: unsafe extern "C" fn(Handle, c_int, *const u64) -> c_int,
-    pub finalize: unsafe extern "C" fn(Handle) -> c_int,
-}
-
-// SAFETY: the name is a string that never changes.
-unsafe impl<Init> Sync for Plugin<Init> {}
-
-impl<Init> Plugin<Init> {
-    pub fn name(&self) -> &CStr {
-        // SAFETY: it is null or a C string in the plugin's library.
-        if self.name.is_null() { c"" } else { unsafe { CStr::from_ptr(self.name) } }
-    }
-}
 
 const fn plugin<const VERSION: u8, Init>(init: Init) -> Plugin<Init> {
     let (name, start_event) = (NAME.as_ptr(), start_event::<VERSION>);
@@ -79,16 +35,6 @@ static V5: Plugin<InitV5> = plugin::<5, InitV5>(init::<5>);
 static V6: Plugin<InitV5> = plugin::<6, InitV5>(init::<6>);
 #[unsafe(export_name = "ncclProfiler_v7")]
 static V7: Plugin<InitV5> = plugin::<7, InitV5>(init::<7>);
-
-/// What `init` is told of a communicator.
-pub(crate) struct InitArguments {
-    pub id: u64,
-    pub name: *const c_char,
-    pub nodes: c_int,
-    pub size: c_int,
-    pub rank: c_int,
-    pub log: Option<NcclLogger>,
-}
 
 unsafe extern "C" fn init_v4(
     context: *mut Handle,
@@ -146,7 +92,7 @@ unsafe extern "C" fn init<const VERSION: u8>(
 
 /// The heavy events have a function each, so that the light ones do not pay for their stack
 /// frames. Testing bits, unlike a `match`, needs no indirect jump.
-pub(crate) unsafe extern "C" fn start_event<const VERSION: u8>(
+unsafe extern "C" fn start_event<const VERSION: u8>(
     context: Handle,
     handle: *mut Handle,
     descriptor: *const Descriptor,
@@ -230,7 +176,8 @@ unsafe extern "C" fn start_shared<const VERSION: u8>(
     if context.is(Tag::SharedContext) {
         // SAFETY: as the caller promises.
         guarded(|| unsafe {
-            second::start::<VERSION>(context, descriptor).map(|h| handle.write(h))
+            second::start::<VERSION>(context, descriptor, start_event::<VERSION>)
+                .map(|h| handle.write(h))
         });
     }
     SUCCESS

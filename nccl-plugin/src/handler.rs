@@ -18,7 +18,7 @@ use crate::kernel::Channels;
 use crate::names::TypeByte;
 use crate::open_call::{CallSlot, OpenCall};
 use crate::release::{Mask, Request};
-use crate::setup::Session;
+use crate::session::Session;
 use crate::{batch, links, names};
 
 /// Calls on a communicator's further streams are recorded without one.

@@ -28,6 +28,8 @@ mod draft;
 mod flight;
 mod handle;
 mod handler;
+#[allow(unsafe_code)]
+mod interface;
 mod kernel;
 mod links;
 #[allow(unsafe_code)]
@@ -41,6 +43,7 @@ mod release;
 #[allow(unsafe_code)]
 mod second;
 mod sequence;
+mod session;
 mod setup;
 #[allow(unsafe_code)]
 mod text;

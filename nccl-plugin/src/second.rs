@@ -14,10 +14,10 @@ use collscope_record::layout::LinkKey;
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::abi::{self, InitArguments, InitV4, InitV5, NAME, Plugin};
 use crate::descriptor::{self, Descriptor, DescriptorCopy};
 use crate::handle::{Handle, SERIAL_MASK, Tag};
 use crate::handler;
+use crate::interface::{InitArguments, InitV4, InitV5, NAME, Plugin, StartEvent};
 use crate::release::Mask;
 
 /// NCCL names a parent after its stop. A pair is kept until this many more have been made, and for
@@ -257,6 +257,7 @@ pub(crate) fn close(context: Handle) -> Option<Handle> {
 pub(crate) unsafe fn start<const VERSION: u8>(
     context: Handle,
     raw: *const Descriptor,
+    start_ours: StartEvent,
 ) -> Option<Handle> {
     // SAFETY: the copies are of that descriptor, and each plugin gets only handles of its own in
     // them, but for the parent of another process's op, which NCCL too would pass on.
@@ -283,7 +284,7 @@ pub(crate) unsafe fn start<const VERSION: u8>(
         drop(state);
 
         let mut both = Both { ours: Handle::NULL, its: Handle::NULL };
-        abi::start_event::<VERSION>(contexts.ours, &mut both.ours, ours.as_ptr());
+        start_ours(contexts.ours, &mut both.ours, ours.as_ptr());
         if is_sent && kind & second.known_events() != 0 {
             (second.plugin.start_event)(contexts.its, &mut both.its, its.as_ptr());
         }

@@ -1,30 +1,18 @@
-//! The process around the profiler: its names, its forks and its exit.
+//! The process around the profiler: its names and its forks.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use crate::label::NAMES;
-use crate::profiler::Owner;
-use crate::shared::{Deadline, Shared};
 use crate::spin::{Guard, SpinLock};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-pub(crate) struct Live {
-    profilers: Vec<Weak<Shared>>,
-    pub from_env: Weak<Owner>,
-    has_exit_handler: bool,
-}
-
-pub(crate) static LIVE: SpinLock<Live> =
-    SpinLock::new(Live { profilers: Vec::new(), from_env: Weak::new(), has_exit_handler: false });
-
 static SETTING_UP: SpinLock<()> = SpinLock::new(());
 
-/// For something that is done once in a process. A child that inherited it half done would wait for
-/// it for ever. No other lock of ours may be held.
+/// For something that is done once in a process, or under a lock that belongs to the whole process.
+/// A child that inherited it half done would wait for it for ever. No other lock of ours may be held.
 pub(crate) fn delay_forks() -> Guard<'static, ()> {
     SETTING_UP.lock()
 }
@@ -44,25 +32,6 @@ impl ForkGeneration {
     }
 }
 
-/// Has the profiler closed when the process exits.
-pub(crate) fn close_at_exit(shared: &Arc<Shared>) {
-    let mut live = LIVE.lock();
-    if !std::mem::replace(&mut live.has_exit_handler, true) {
-        // SAFETY: the handler is a plain function that does not unwind.
-        unsafe { libc::atexit(at_exit) };
-    }
-    live.profilers.retain(|other| other.strong_count() > 0);
-    live.profilers.push(Arc::downgrade(shared));
-}
-
-extern "C" fn at_exit() {
-    let profilers = std::mem::take(&mut LIVE.lock().profilers);
-    let deadline = Deadline::from_now();
-    for shared in profilers.iter().filter_map(Weak::upgrade) {
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| shared.close(deadline)));
-    }
-}
-
 /// Runs when the program or library is loaded, since a label can be made before any profiler.
 #[used]
 #[unsafe(link_section = ".init_array.00200")]
@@ -76,14 +45,13 @@ static AT_LOAD: extern "C" fn() = {
 
 // The child may start a profiler of its own, so it must not inherit a lock that is held.
 extern "C" fn before_fork() {
-    std::mem::forget((SETTING_UP.lock(), LIVE.lock(), NAMES.lock()));
+    std::mem::forget((SETTING_UP.lock(), NAMES.lock()));
 }
 
 extern "C" fn after_fork() {
     // SAFETY: `before_fork` locked them on this thread.
     unsafe {
         NAMES.force_unlock(());
-        LIVE.force_unlock(());
         SETTING_UP.force_unlock(());
     }
 }

@@ -1,18 +1,21 @@
 //! The profiler's handle.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
 use collscope_sampling::SamplingRegistry;
 
 use crate::clock::Clock;
 use crate::hooks::HookList;
-use crate::process::LIVE;
+use crate::lifecycle;
+use crate::process::delay_forks;
 use crate::recorder::Recorder;
 use crate::say::warning;
-use crate::shared::{Shared, settle_gpu};
-use crate::{CommInfo, CommunicatorBuilder, Config, ConfigError, Group, Hooks, Reporter, Snapshot};
+use crate::settle;
+use crate::shared::Shared;
+use crate::spin::SpinLock;
+use crate::{Config, ConfigError, Hooks, Reporter, Snapshot};
 
 /// Records a process's ops, watches them, and writes its files.
 ///
@@ -21,7 +24,7 @@ use crate::{CommInfo, CommunicatorBuilder, Config, ConfigError, Group, Hooks, Re
 #[derive(Clone)]
 pub struct Profiler(Arc<Owner>);
 
-pub(crate) struct Owner {
+struct Owner {
     config: Config,
     registry: SamplingRegistry,
     /// `None` while disabled.
@@ -31,7 +34,7 @@ pub(crate) struct Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         match self.shared.take() {
-            Some(shared) if shared.recorder.generation.is_here() => shared.release(),
+            Some(shared) if shared.recorder.generation.is_here() => lifecycle::release(&shared),
             inherited => std::mem::forget(inherited),
         }
     }
@@ -44,15 +47,20 @@ impl Profiler {
     /// # Errors
     /// If a setting has a bad value, or the file cannot be read.
     pub fn from_env() -> Result<Self, ConfigError> {
+        static LATEST: SpinLock<Weak<Owner>> = SpinLock::new(Weak::new());
         let config = Config::from_env()?;
-        let running = LIVE.lock().from_env.upgrade().map(Self);
+        let running = {
+            let _no_fork = delay_forks();
+            LATEST.lock().upgrade().map(Self)
+        };
         if let Some(running) =
             running.filter(|running| running.is_enabled() && *running.config() == config)
         {
             return Ok(running);
         }
         let profiler = Self::new(config);
-        LIVE.lock().from_env = Arc::downgrade(&profiler.0);
+        let _no_fork = delay_forks();
+        *LATEST.lock() = Arc::downgrade(&profiler.0);
         Ok(profiler)
     }
 
@@ -90,11 +98,6 @@ impl Profiler {
         &self.0.registry
     }
 
-    /// Describes a communicator; end with [`register`](CommunicatorBuilder::register).
-    pub fn communicator(&self, info: CommInfo) -> CommunicatorBuilder {
-        CommunicatorBuilder::new(self.clone(), info)
-    }
-
     /// Adds a reporter to a running profiler, such as the one that libraries share. It gets the
     /// samples of every library that end from now on, and cannot be removed.
     pub fn add_reporter(&self, reporter: impl Reporter) {
@@ -111,11 +114,6 @@ impl Profiler {
         }
     }
 
-    /// Starts a batch of ops.
-    pub fn group(&self) -> Group {
-        Group::start(self)
-    }
-
     /// The training step that the ops of all communicators belong to from now on.
     pub fn set_step(&self, step: u64) {
         self.shared().inspect(|shared| shared.set_step(step));
@@ -130,7 +128,7 @@ impl Profiler {
     /// The statistics and recent samples of this process.
     pub fn snapshot(&self) -> Snapshot {
         let Some(recorder) = self.recorder() else { return Snapshot::default() };
-        settle_gpu();
+        settle::gpu_ops();
         Snapshot::of(recorder.store.image())
     }
 
@@ -207,7 +205,7 @@ impl ProfilerBuilder {
         let Self { mut config, hooks, reporters } = self;
         config.check_fields();
         config.warnings().iter().for_each(|text| warning!("{text}"));
-        let shared = config.enable.then(|| Shared::start(&config, hooks, reporters)).flatten();
+        let shared = config.enable.then(|| lifecycle::start(&config, hooks, reporters)).flatten();
         Profiler(Arc::new(Owner { registry: config.registry(), config, shared }))
     }
 }

@@ -2,40 +2,27 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use collscope_record::control::WeightChange;
 use collscope_record::layout::{HEADER_WORDS, Section, Wire};
-use collscope_sampling::library_key;
+use collscope_sampling::{SamplingRegistry, library_key};
 use parking_lot::Mutex;
 
-use crate::comm::{CommState, STILL_AT_END};
-use crate::files::{self, Files};
+use crate::comm::{CommInfo, CommState, Home, Options};
+use crate::files::Files;
+use crate::history::History;
 use crate::hooks::HookList;
 use crate::recorder::Recorder;
 use crate::reporter::Reporters;
 use crate::say::{WarnOnce, error, info};
+use crate::settle;
 use crate::store::Store;
-use crate::threads::{ThreadGroup, catch};
-use crate::watchdog::{self, History, Polling, Watch};
+use crate::threads::ThreadGroup;
+use crate::watch::Watch;
 use crate::{Config, Reporter};
-
-/// How long an exit waits, for everything together.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
-/// The part of it that is kept for the last snapshot.
-const LAST_WRITE: Duration = Duration::from_secs(1);
-
-/// When an exit stops waiting.
-#[derive(Clone, Copy)]
-pub(crate) struct Deadline(Instant);
-
-impl Deadline {
-    pub fn from_now() -> Self {
-        Self(Instant::now() + EXIT_PATIENCE)
-    }
-}
 
 pub(crate) struct Shared {
     pub config: Config,
@@ -45,13 +32,13 @@ pub(crate) struct Shared {
     pub history: Mutex<History>,
     pub incidents: ThreadGroup,
     pub reporters: Reporters,
-    keeper: ThreadGroup,
+    pub keeper: ThreadGroup,
     /// What later communicators start with. Locked while one is added.
     defaults: Mutex<Defaults>,
     serials: AtomicU32,
     /// Every handle is gone, but ops were still in flight.
-    orphaned: AtomicBool,
-    closing: AtomicBool,
+    pub orphaned: AtomicBool,
+    pub closing: AtomicBool,
 }
 
 #[derive(Default)]
@@ -62,11 +49,11 @@ struct Defaults {
 }
 
 impl Shared {
-    pub fn start(
+    pub fn new(
         config: &Config,
         hooks: HookList,
         reporters: Vec<Box<dyn Reporter>>,
-    ) -> Option<Arc<Self>> {
+    ) -> Option<Self> {
         // The job may change its working folder later.
         let dir =
             config.dir.as_ref().map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone()));
@@ -75,7 +62,7 @@ impl Shared {
         let recorder = recorder
             .map_err(|error| error!("the profiler is off: no memory for its record: {error}"));
         let recorder = Arc::new(recorder.ok()?);
-        let shared = Arc::new(Self {
+        Some(Self {
             config: config.clone(),
             files: Files::new(config, dir, recorder.clone(), warn_once),
             reporters: Reporters::start(recorder.clone(), reporters),
@@ -88,28 +75,26 @@ impl Shared {
             serials: AtomicU32::new(0),
             orphaned: AtomicBool::new(false),
             closing: AtomicBool::new(false),
-        });
-        crate::process::close_at_exit(&shared);
-        let own = shared.clone();
-        shared.recorder.watchdog.spawn("watch", move || watchdog::run(&own));
-        files::old_runs::remove_in_background(&shared);
-        if shared.files.need_tending() {
-            let own = shared.clone();
-            shared.keeper.spawn("files", move || files::tend(&own));
-        }
-        if shared.files.need_heartbeat() {
-            let own = shared.clone();
-            shared.keeper.spawn("beat", move || files::beat(&own));
-        }
-        Some(shared)
+        })
     }
 
-    pub fn next_serial(&self) -> u32 {
-        self.serials.fetch_add(1, Relaxed) + 1
+    /// Starts a communicator's record, and has it watched.
+    pub fn add_comm(
+        &self,
+        registry: &SamplingRegistry,
+        info: CommInfo,
+        options: Options,
+        timeout: Duration,
+    ) -> Option<Arc<CommState>> {
+        let (config, recorder, serials) = (&self.config, self.recorder.clone(), &self.serials);
+        let home = Home { config, registry, recorder, serials };
+        let take_section = |words, hole| self.comm_section(words, hole);
+        CommState::new(home, take_section, info, options, timeout)
+            .inspect(|state| self.watch(state))
     }
 
     /// Words for a communicator: in the record, or else in a store of their own.
-    pub fn comm_section(
+    fn comm_section(
         &self,
         words: usize,
         hole: Range<usize>,
@@ -132,7 +117,7 @@ impl Shared {
         Some((annex.add_section(Section::Comm, words)?, Some(annex)))
     }
 
-    pub fn watch(&self, state: &Arc<CommState>) {
+    fn watch(&self, state: &Arc<CommState>) {
         let mut defaults = self.defaults.lock();
         defaults.step.inspect(|&step| state.set_step(step));
         defaults.weights.iter().for_each(|change| apply(change, state));
@@ -174,7 +159,7 @@ impl Shared {
     }
 
     pub fn flush_reporters(&self) {
-        settle_gpu();
+        settle::gpu_ops();
         self.reporters.flush();
     }
 
@@ -188,16 +173,6 @@ impl Shared {
         self.files.await_snapshot(|| self.keeper.wake());
     }
 
-    /// The last handle is gone. Ops that are still in flight keep the watchdog going.
-    pub fn release(self: &Arc<Self>) {
-        if self.comms().iter().any(|state| state.has_ops_in_flight()) {
-            self.orphaned.store(true, Release);
-            self.flush();
-        } else {
-            self.close(Deadline::from_now());
-        }
-    }
-
     pub fn is_abandoned(&self) -> bool {
         self.orphaned.load(Acquire) && self.watches.lock().is_empty()
     }
@@ -206,36 +181,7 @@ impl Shared {
         self.closing.load(Acquire)
     }
 
-    /// Finishes what is under way and marks the record as ended in good order. What is not done by
-    /// the deadline is left to its thread.
-    pub fn close(self: &Arc<Self>, Deadline(deadline): Deadline) {
-        if !self.recorder.generation.is_here() || self.is_closing() {
-            return;
-        }
-        self.files.stacks.stop();
-        let before_files = deadline - LAST_WRITE;
-        #[cfg(feature = "cuda")]
-        crate::gpu::settle_until(before_files);
-        // The heartbeat goes on while a failure is dumped, so that this rank does not look dead.
-        let _ = catch(|| watchdog::patrol(self, Polling::Off));
-        self.comms().iter().for_each(|state| state.check_counter(STILL_AT_END));
-        self.reporters.close(before_files);
-        self.incidents.join(before_files);
-        if self.closing.swap(true, AcqRel) {
-            return;
-        }
-        self.keeper.wake();
-        self.recorder.watchdog.join(before_files);
-        self.keeper.join(before_files);
-        self.incidents.join(before_files);
-        let (writer, own) = (ThreadGroup::default(), self.clone());
-        if !writer.spawn("close", move || own.close_files()) {
-            self.close_files();
-        }
-        writer.join(deadline);
-    }
-
-    fn close_files(&self) {
+    pub fn close_files(&self) {
         self.recorder.anchor();
         self.recorder.store.beat(collscope_record::reader::unix_now_ns());
         self.recorder.store.header().exited.publish(1);
@@ -256,9 +202,4 @@ fn apply(change: &WeightChange, state: &CommState) {
             change.from.iter().find(|start| start.id == state.info.id && start.library == library);
         state.set_weight_from(change.weight, from.map_or([0; 2], |start| start.counts));
     }
-}
-
-pub(crate) fn settle_gpu() {
-    #[cfg(feature = "cuda")]
-    crate::gpu::settle();
 }

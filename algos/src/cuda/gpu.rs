@@ -14,28 +14,11 @@ impl From<GpuError> for Error {
     }
 }
 
-impl Backend {
-    /// The number of GPUs that the backend can use: 0 for one that uses none.
-    ///
-    /// For `cuda` and `nccl` it loads their libraries, and fails with
-    /// [`Unavailable`](ErrorKind::Unavailable) if one is missing or there is no GPU.
-    pub fn gpus(self) -> Result<u32, Error> {
-        match self {
-            Self::Cuda => count(self),
-            #[cfg(feature = "nccl")]
-            Self::Nccl => crate::nccl::Library::get().and_then(|_| count(self)),
-            #[cfg(not(feature = "nccl"))]
-            Self::Nccl => Err(unavailable(self, "this build lacks the feature `nccl`")),
-            _ => Ok(0),
-        }
-    }
-}
-
 pub(crate) fn unavailable(backend: Backend, why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unavailable, format!("the {backend} backend cannot run: {why}"))
 }
 
-fn count(backend: Backend) -> Result<u32, Error> {
+pub(crate) fn gpu_count(backend: Backend) -> Result<u32, Error> {
     let mut count = 0;
     // SAFETY: the driver is loaded, and the pointer is valid.
     let counted = driver::load().and_then(|()| unsafe { call!(cuDeviceGetCount(&mut count)) });

@@ -9,7 +9,7 @@ use super::allocation::Allocation;
 use super::layout::MAX_RANKS;
 use super::queue::Queue;
 use crate::Error;
-use crate::transport::{Memory, Place, Region};
+use crate::memory::{Memory, Place, Region};
 
 pub(crate) struct DeviceMemory {
     pub allocation: Arc<Allocation>,

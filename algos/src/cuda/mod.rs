@@ -34,13 +34,14 @@ pub(crate) use self::{
     queue::{Engine, pause, span},
 };
 pub(crate) use self::{
-    gpu::{Gpu, unavailable},
+    gpu::{Gpu, gpu_count, unavailable},
     memory::DeviceMemory,
     queue::Queue,
     submission::Submission,
 };
 use crate::host::{Host, Signature};
-use crate::transport::{Completion, Identity, Memory, Region, Request, Setup, Transport};
+use crate::memory::{Memory, Region};
+use crate::transport::{Completion, Identity, Request, Setup, Transport};
 use crate::{Algo, Backend, Error, ErrorKind};
 
 /// The most ops that a rank has in flight while it shares its context. A launch on a full stream

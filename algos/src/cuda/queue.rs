@@ -19,7 +19,8 @@ use parking_lot::{Mutex, ReentrantMutex};
 
 use super::gpu::Gpu;
 use super::staging::{Scratch, Staged};
-use crate::transport::{Completion, Memory};
+use crate::memory::Memory;
+use crate::transport::Completion;
 use crate::{Error, ErrorKind};
 
 /// How often the watcher looks: with a `Work` outstanding, with other ops, and with none.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::allocation::Allocation;
 use super::gpu::Gpu;
 use crate::Error;
-use crate::transport::{Place, Region};
+use crate::memory::{Place, Region};
 
 /// Device memory for those copies, kept for reuse. Each size is a power of two.
 #[derive(Default)]

@@ -12,7 +12,8 @@ use super::memory::DeviceMemory;
 use super::queue::{Pending, Queue, failed};
 use super::staging::{Staged, on_host};
 use crate::Error;
-use crate::transport::{Completion, Memory, Place, Region, Request};
+use crate::memory::{Memory, Place, Region};
+use crate::transport::{Completion, Request};
 
 /// An op that is recorded and about to be launched.
 pub(crate) struct Submission<'a> {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::arena::Arena;
 use super::sys;
 use crate::Error;
-use crate::transport::Memory;
+use crate::memory::Memory;
 
 /// This rank's part of the arena. Offsets are from its start.
 pub struct Heap {

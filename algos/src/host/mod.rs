@@ -40,9 +40,8 @@ use self::simd::{Reducer, Span};
 use self::task::{Args, Rare, Task};
 use self::worker::{Job, Worker};
 use crate::id::random_id;
-use crate::transport::{
-    Completion, Identity, Memory, Request, Setup, Transport, downcast, fail_op,
-};
+use crate::memory::Memory;
+use crate::transport::{Completion, Identity, Request, Setup, Transport, downcast, fail_op};
 use crate::{Algo, Error, ErrorKind};
 
 pub(crate) const MAX_RANKS: usize = 64;

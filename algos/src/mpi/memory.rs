@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use collscope_model::text;
 use parking_lot::Mutex;
 
-use crate::transport::Memory;
+use crate::memory::Memory;
 use crate::{Error, ErrorKind};
 
 const PAGE: usize = 4096;

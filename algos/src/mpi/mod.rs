@@ -16,7 +16,8 @@ use std::sync::{Arc, OnceLock};
 use collscope_model::{DType, OpKind, ReduceOp};
 use parking_lot::Mutex;
 
-use crate::transport::{Completion, Identity, Memory, Request, Setup, Transport, downcast};
+use crate::memory::Memory;
+use crate::transport::{Completion, Identity, Request, Setup, Transport, downcast};
 use crate::{Algo, Error};
 use communicator::Communicator;
 use memory::{Block, Pool};

@@ -19,7 +19,8 @@ use super::memory::Block;
 use super::post::{Counts, post};
 use super::runtime::check;
 use super::{Link, types};
-use crate::transport::{Memory, Place, Region, Request};
+use crate::memory::{Memory, Place, Region};
+use crate::transport::Request;
 use crate::{Error, ErrorKind};
 
 /// How a call is made.

@@ -19,7 +19,8 @@ use self::calls::{Caller, is_native};
 use self::handle::{Deadline, Handle};
 pub(crate) use self::library::Library;
 use crate::cuda::{Allocation, DeviceMemory, Engine, Gpu, LocalRanks, Queue, Submission, span};
-use crate::transport::{Completion, Identity, Memory, Place, Request, Setup, Transport, downcast};
+use crate::memory::{Memory, Place};
+use crate::transport::{Completion, Identity, Request, Setup, Transport, downcast};
 use crate::{Algo, Backend, Comm, Error, ErrorKind};
 
 impl Comm {

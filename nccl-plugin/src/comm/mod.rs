@@ -14,7 +14,7 @@ use crate::open_call::{self, CallSlot, OpenCall, Provisional};
 use crate::process;
 use crate::release::{Mask, Release, Request};
 use crate::sequence::Sequence;
-use crate::setup::Session;
+use crate::session::Session;
 
 const LIBRARY: &str = "nccl";
 

@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use collscope_record::layout::{Cursor, OpArgs, OpSlot, RowBlock, Wire, optional};
 use collscope_sampling::Memo;
 
-use super::CommState;
+use super::live::{Flags, Live};
+use super::{CommState, GroupState};
 use crate::label::site_number;
-use crate::op::{Flags, Live, Site};
+use crate::op::Site;
 use crate::spin::Guard;
 use crate::store::call_log::Place;
 use crate::store::totals::{self, Counted};
-use crate::{ActiveOp, DType, Group, Hooks, Op, OpInfo, OpKind};
+use crate::{ActiveOp, DType, Hooks, Op, OpInfo, OpKind};
 
 /// What only the thread that is beginning an op may touch.
 #[derive(Default)]
@@ -27,7 +28,7 @@ pub(crate) struct BeginState {
 }
 
 /// The bits of `CommState::extras`: the reasons why an op that the rule passes over needs more.
-pub(super) mod extra {
+pub(crate) mod extra {
     pub const FORCE_FLAG: u8 = 1;
     pub const FORCED_STEP: u8 = 2;
     pub const FORCED: u8 = FORCE_FLAG | FORCED_STEP;
@@ -43,7 +44,7 @@ impl CommState {
         &'a self,
         lock: impl FnOnce() -> Guard<'a, BeginState>,
         op: &Op<'_>,
-        group: Option<&Group>,
+        group: Option<&GroupState>,
         caller: &'static Location<'static>,
     ) -> ActiveOp {
         let view = &self.view;
@@ -202,7 +203,7 @@ impl CommState {
         begins: &mut BeginState,
         kind: OpKind,
         count: u64,
-        group: Option<&Group>,
+        group: Option<&GroupState>,
     ) -> (u64, bool) {
         let position = &self.view.header.position;
         if !kind.is_p2p() {

@@ -1,7 +1,5 @@
 //! What identifies a communicator.
 
-use super::Communicator;
-
 /// What identifies a communicator and this rank's place in it.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -63,12 +61,5 @@ impl CommInfo {
     #[doc(hidden)]
     pub fn mpi_rules(self) -> Self {
         Self { mpi_rules: true, ..self }
-    }
-
-    /// The split that made it.
-    pub fn split_from(self, parent: &Communicator, color: i64, key: i64) -> Self {
-        let Some(parent) = parent.state() else { return self };
-        let global_rank = self.global_rank.or(parent.given_global_rank());
-        Self { split: Some((parent.serial, color, key)), global_rank, ..self }
     }
 }

@@ -1,7 +1,8 @@
 //! A communicator's state, shared by its handles, its ops and the watchdog.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -14,15 +15,15 @@ use collscope_record::layout::{
 use collscope_sampling::{Sampler, SamplingMode, SamplingRegistry};
 
 use super::CommInfo;
+use super::Options;
 use super::begin::{BeginState, extra};
-use super::builder::Options;
+use super::trace::Traces;
 use super::trouble::Trouble;
+use crate::Config;
 use crate::clock::Clock;
-use crate::op::Traces;
 use crate::process::{ForkGeneration, thread_id};
 use crate::recorder::Recorder;
 use crate::say::{WarnOnce, error};
-use crate::shared::Shared;
 use crate::spin::SpinLock;
 use crate::store::{Destroyed, Store, disk};
 
@@ -77,10 +78,20 @@ pub(crate) struct CommState {
     annex: Option<Store>,
 }
 
+/// The profiler that a new communicator belongs to.
+pub(crate) struct Home<'a> {
+    pub config: &'a Config,
+    pub registry: &'a SamplingRegistry,
+    pub recorder: Arc<Recorder>,
+    /// How many communicators it has had.
+    pub serials: &'a AtomicU32,
+}
+
 impl CommState {
+    /// `take_section` gives this many words, of which a part may stay a hole.
     pub fn new(
-        shared: &Shared,
-        registry: &SamplingRegistry,
+        home: Home<'_>,
+        take_section: impl FnOnce(usize, Range<usize>) -> Option<(&'static [AtomicU64], Option<Store>)>,
         mut info: CommInfo,
         options: Options,
         timeout: Duration,
@@ -93,7 +104,7 @@ impl CommState {
             );
             return None;
         }
-        let (config, recorder) = (&shared.config, shared.recorder.clone());
+        let Home { config, registry, recorder, serials } = home;
         let members = std::mem::take(&mut info.members);
         let members = if members.len() == info.size as usize { members } else { Vec::new() };
         info.global_rank = info.global_rank.or(members.get(info.rank as usize).copied());
@@ -101,7 +112,7 @@ impl CommState {
         let (size, began_intact) = (info.size as usize, recorder.store.is_intact());
         let words = CommView::words(capacity, size.max(FEW_RANKS));
         let hole = if size > FEW_RANKS { CommView::per_peer_words(capacity, size) } else { 0..0 };
-        let (section, annex) = shared.comm_section(words, hole)?;
+        let (section, annex) = take_section(words, hole)?;
         let header = CommHeader::over(section)?;
         header.size.set(info.size.into());
         header.capacity.set(capacity as u64);
@@ -127,7 +138,7 @@ impl CommState {
             reports: AtomicBool::new(false),
             extras: AtomicU8::new(if recorder.call_log.is_some() { extra::LOGGED } else { 0 }),
             step_interval: config.step_interval_for(&info.library).max(0) as u64,
-            serial: shared.next_serial(),
+            serial: serials.fetch_add(1, Relaxed) + 1,
             trouble: Trouble::new(options.on_abort, options.poll_errors),
             recorder,
             info,

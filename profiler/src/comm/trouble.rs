@@ -11,7 +11,7 @@ use collscope_record::layout::{Ending, OP_WORDS, OpArgs, SlotCopy};
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::CommState;
-use super::builder::{AbortFn, PollFn};
+use super::options::{AbortFn, PollFn};
 use crate::{Failure, OpKind, WorkResult, label};
 
 type OpCopy = SlotCopy<OP_WORDS>;

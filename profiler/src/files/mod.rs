@@ -1,7 +1,7 @@
 //! The profiler's files other than the mapped record, and the thread that tends them.
 
 mod dump;
-pub(crate) mod old_runs;
+mod old_runs;
 mod pipe;
 mod position;
 mod requests;
@@ -9,20 +9,16 @@ mod snapshots;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
-use collscope_record::control::NetworkPace;
+use collscope_record::control::{NetworkPace, WeightChange};
 use parking_lot::Mutex;
-
-pub(crate) use position::Idleness;
-pub(crate) use snapshots::beat;
 
 use crate::Config;
 use crate::recorder::{ANCHOR_PERIOD, Recorder};
 use crate::say::{WarnOnce, error};
-use crate::shared::Shared;
 use crate::stacks::{Crash, Reason, StackTaker};
 use crate::store::Tampering;
 use crate::threads::catch;
@@ -38,7 +34,7 @@ pub(crate) struct Files {
     requests: Mutex<requests::Requests>,
     snapshots: snapshots::Snapshots,
     pub stacks: StackTaker,
-    positions: position::Positions,
+    pub positions: position::Positions,
     pub crash: Crash,
     /// An op has failed or is overdue, here or on another rank.
     pub had_trouble: AtomicBool,
@@ -124,6 +120,35 @@ impl Files {
         self.publish_snapshot();
     }
 
+    /// The work of the thread that tends the files, until the profiler is `closing`.
+    pub fn tend(&self, closing: &AtomicBool, change_weight: impl Fn(&WeightChange)) {
+        let (mut polled, mut anchored) = (Instant::now(), Instant::now());
+        while !closing.load(Acquire) {
+            let round = catch(|| {
+                self.answer_crash();
+                self.check_for_tampering();
+                self.make_room();
+                self.recorder.call_log.iter().for_each(|log| log.prepare());
+                self.check_call_log();
+                self.keep_snapshot_fresh();
+                if anchored.elapsed() > ANCHOR_PERIOD {
+                    anchored = Instant::now();
+                    self.recorder.anchor_log();
+                }
+                if polled.elapsed() + PERIOD / 2 >= self.poll_period() {
+                    polled = Instant::now();
+                    self.carry_out_requests(&change_weight);
+                }
+                let asked = self.pipes.lock().poll();
+                asked.into_iter().for_each(|rank| self.dump_or_complain(Some(rank)));
+            });
+            if let Err(panic) = round {
+                return error!("the thread that tends the files panicked, and stops: {panic}");
+            }
+            std::thread::park_timeout(PERIOD);
+        }
+    }
+
     fn answer_crash(&self) {
         let crash = self.crash.at.get().filter(|_| !self.crash.saved.load(Relaxed));
         if let Some(&(thread, registers)) = crash {
@@ -150,34 +175,5 @@ impl Files {
             self.warn_once
                 .warn(format_args!("the call log stops here, and the job goes on: {error}"));
         }
-    }
-}
-
-pub(crate) fn tend(shared: &Shared) {
-    let files = &shared.files;
-    let (mut polled, mut anchored) = (Instant::now(), Instant::now());
-    while !shared.is_closing() {
-        let round = catch(|| {
-            files.answer_crash();
-            files.check_for_tampering();
-            files.make_room();
-            files.recorder.call_log.iter().for_each(|log| log.prepare());
-            files.check_call_log();
-            files.keep_snapshot_fresh();
-            if anchored.elapsed() > ANCHOR_PERIOD {
-                anchored = Instant::now();
-                files.recorder.anchor_log();
-            }
-            if polled.elapsed() + PERIOD / 2 >= files.poll_period() {
-                polled = Instant::now();
-                files.carry_out_requests(shared);
-            }
-            let asked = files.pipes.lock().poll();
-            asked.into_iter().for_each(|rank| files.dump_or_complain(Some(rank)));
-        });
-        if let Err(panic) = round {
-            return error!("the thread that tends the files panicked, and stops: {panic}");
-        }
-        std::thread::park_timeout(PERIOD);
     }
 }

@@ -8,8 +8,8 @@ use collscope_record::layout::Wire;
 
 use super::Files;
 use crate::recorder::Recorder;
-use crate::shared::Shared;
 use crate::stacks::Reason;
+use collscope_record::control::WeightChange;
 
 /// Failures this soon after a request for dumps are part of the same trouble.
 const SAME_TROUBLE: Duration = Duration::from_secs(60);
@@ -30,7 +30,7 @@ impl Requests {
 }
 
 impl Files {
-    pub(super) fn carry_out_requests(&self, shared: &Shared) {
+    pub(super) fn carry_out_requests(&self, change_weight: impl Fn(&WeightChange)) {
         let Some(dir) = self.dir() else { return };
         let mut requests = self.requests.lock();
         let Some(control) = Control::read(dir).ok().filter(|control| *control != requests.known)
@@ -40,7 +40,7 @@ impl Files {
         // Compared, not counted: a file that was deleted starts its numbers again.
         let changes =
             control.weights.iter().filter(|change| !requests.known.weights.contains(change));
-        changes.for_each(|change| shared.change_weight(change));
+        changes.for_each(change_weight);
         let header = self.recorder.store.header();
         if control.dump != requests.known.dump && control.dump != 0 {
             if control.dump_for_trouble {

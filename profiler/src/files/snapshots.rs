@@ -4,6 +4,7 @@ use std::fs::File;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
@@ -14,7 +15,6 @@ use parking_lot::Mutex;
 
 use super::{Files, PERIOD};
 use crate::Config;
-use crate::shared::Shared;
 
 /// Early snapshots take at most about one part in this many of the background thread's time.
 const EARLY_SHARE: u32 = 10;
@@ -123,22 +123,21 @@ impl Files {
         self.recorder.snapshot_path.is_some()
             || self.recorder.call_log.as_ref().is_some_and(|log| !log.is_mapped())
     }
-}
 
-/// Writes the heartbeat. It has its own thread, so that a rank whose dump is slow does not look dead.
-pub(crate) fn beat(shared: &Shared) {
-    let snapshots = &shared.files.snapshots;
-    while !shared.is_closing() {
-        let (now, file) = (unix_now_ns(), snapshots.file.lock().clone());
-        let period = file.as_ref().map_or_else(|| shared.files.heartbeat_period(), |file| file.1);
-        if let Some((file, _)) = file {
-            let written =
-                file.write_all_at(&now.to_le_bytes(), offset_of!(Header, heartbeat) as u64);
-            let _ = written.and_then(|()| file.sync_data());
+    /// Writes the heartbeat. It has its own thread, so that a rank whose dump is slow does not look dead.
+    pub fn beat(&self, closing: &AtomicBool) {
+        while !closing.load(Acquire) {
+            let (now, file) = (unix_now_ns(), self.snapshots.file.lock().clone());
+            let period = file.as_ref().map_or_else(|| self.heartbeat_period(), |file| file.1);
+            if let Some((file, _)) = file {
+                let written =
+                    file.write_all_at(&now.to_le_bytes(), offset_of!(Header, heartbeat) as u64);
+                let _ = written.and_then(|()| file.sync_data());
+            }
+            if let Some(log) = self.recorder.call_log.as_ref().filter(|log| !log.is_mapped()) {
+                log.beat(now, period.as_nanos() as u64);
+            }
+            std::thread::park_timeout(period);
         }
-        if let Some(log) = shared.recorder.call_log.as_ref().filter(|log| !log.is_mapped()) {
-            log.beat(now, period.as_nanos() as u64);
-        }
-        std::thread::park_timeout(period);
     }
 }

@@ -12,6 +12,7 @@ use super::pending::PendingOps;
 use super::timer::Shared;
 use crate::Communicator;
 use crate::say::error;
+use crate::settle::WAIT_FOR_GPU;
 use crate::threads::{ThreadGroup, catch};
 
 /// An op's thread never wakes the collector, which would take a system call. It looks this often
@@ -19,8 +20,6 @@ use crate::threads::{ThreadGroup, catch};
 const BUSY: Duration = Duration::from_millis(1);
 const IDLE: Duration = Duration::from_millis(20);
 const LULL: Duration = Duration::from_millis(500);
-/// The longest that a flush waits for a collector that may be stuck in the driver.
-const SETTLE: Duration = Duration::from_secs(2);
 
 struct State {
     arrivals: Vec<(Communicator, Arc<Shared>)>,
@@ -46,28 +45,23 @@ pub(super) fn follow(comm: Communicator, shared: Arc<Shared>) -> Result<(), GpuE
             return Err(GpuError::new(0, "cannot start the thread that collects GPU times"));
         }
         OWNER.store(std::process::id(), Relaxed);
+        let _ = WAIT_FOR_GPU.set(settle_until);
     }
     state.arrivals.push((comm, shared));
     WAKE.notify_one();
     Ok(())
 }
 
-/// Waits until the ops that the GPU has finished by now are finished in the records too.
-pub(crate) fn settle() {
-    settle_until(Instant::now() + SETTLE);
-}
-
-/// The same, with a deadline that may be nearer.
-pub(crate) fn settle_until(deadline: Instant) {
+fn settle_until(deadline: Instant) {
     let owner = OWNER.load(Relaxed);
-    if owner == 0 || owner != std::process::id() || IS_COLLECTOR.get() {
+    if owner != std::process::id() || IS_COLLECTOR.get() {
         return;
     }
     let mut state = STATE.lock();
     state.asked += 1;
     let pass = state.asked;
     WAKE.notify_one();
-    let patience = SETTLE.min(deadline.saturating_duration_since(Instant::now()));
+    let patience = deadline.saturating_duration_since(Instant::now());
     SERVED.wait_while_for(&mut state, |state| state.served < pass, patience);
 }
 

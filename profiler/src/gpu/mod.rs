@@ -18,7 +18,6 @@ mod pending;
 mod saved;
 mod timer;
 
-pub(crate) use collector::{settle, settle_until};
 pub use error::GpuError;
 pub use timer::{GpuOp, GpuTimer};
 #[doc(hidden)]

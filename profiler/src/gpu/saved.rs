@@ -22,7 +22,7 @@ pub(super) struct OpenGroup(Option<(u32, u64, Group)>);
 impl SavedOp {
     #[track_caller]
     pub fn captured(op: Op<'_>, group: Option<&Group>) -> Self {
-        Self { op: OwnedOp::new(op), group: group.map(|group| group.number), counts: None }
+        Self { op: OwnedOp::new(op), group: group.map(|group| group.state.number), counts: None }
     }
 
     #[track_caller]

@@ -184,7 +184,7 @@ impl Drop for GpuTimer {
     fn drop(&mut self) {
         if let Some((_, shared)) = &self.0 {
             shared.dropped.store(true, Relaxed);
-            collector::settle();
+            crate::settle::gpu_ops();
         }
     }
 }

@@ -102,8 +102,8 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut
             own.words.set_signal(signal, unix_now_ns());
         }
         // SAFETY: the kernel passes the interrupted thread's context.
-        let (thread, registers) =
-            unsafe { (libc::syscall(libc::SYS_gettid), registers(&*context.cast())) };
+        let registers = unsafe { registers(&*context.cast()) };
+        let thread = rustix::thread::gettid().as_raw_pid();
         let (crash, start) = (&own.shared.files.crash, Instant::now());
         if let Some(registers) = registers.filter(|_| own.shared.files.dir().is_some()) {
             let _ = crash.at.set((thread as u32, registers));

@@ -20,6 +20,7 @@ pub use logger::{LogSink, add_log_sink};
 pub use outer_call::{OuterCall, has_outer_layer, set_outer_call, within_outer_call};
 pub use per_process::PerProcess;
 
+use crate::lifecycle::{self, Deadline};
 pub use crate::process::host_name;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub use crate::stacks::LoadedFile;
@@ -91,7 +92,7 @@ pub fn set_interpreter_stacks(read: fn() -> Vec<collscope_record::layout::SavedS
 
 /// Ends the record in good order, for a process that is about to leave without running `atexit`.
 pub fn close(profiler: &Profiler) {
-    profiler.shared().inspect(|shared| shared.close(crate::shared::Deadline::from_now()));
+    profiler.shared().inspect(|shared| lifecycle::close(shared, Deadline::from_now()));
 }
 
 /// Runs a call from C, which a panic must not unwind into. The panic hook has logged what stopped it.

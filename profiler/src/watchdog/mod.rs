@@ -4,27 +4,24 @@
 //! hangs does not look dead. Those run on other threads.
 
 mod desync;
-mod history;
+mod idleness;
 mod incident;
-mod watch;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use collscope_record::reader::unix_now_ns;
 
-pub(crate) use history::History;
-pub(crate) use watch::Watch;
-
 use crate::recorder::{ANCHOR_PERIOD, HEARTBEAT_PERIOD};
-use crate::shared::{Deadline, Shared};
+use crate::shared::Shared;
 use crate::threads::catch;
 
+/// Returns when the profiler closes, or once nothing is left to watch for a profiler that is gone.
 pub(crate) fn run(shared: &Arc<Shared>) {
     let mut anchored = Instant::now();
-    let mut idleness = crate::files::Idleness::new();
+    let mut idleness = idleness::Idleness::new();
     let mut panicked: Option<Instant> = None;
-    while !shared.is_closing() {
+    while !shared.is_closing() && !shared.is_abandoned() {
         std::thread::park_timeout(HEARTBEAT_PERIOD);
         if let Err(panic) = catch(|| patrol(shared, Polling::On))
             && panicked
@@ -37,9 +34,6 @@ pub(crate) fn run(shared: &Arc<Shared>) {
         if anchored.elapsed() > ANCHOR_PERIOD {
             anchored = Instant::now();
             shared.recorder.anchor();
-        }
-        if shared.is_abandoned() {
-            shared.close(Deadline::from_now());
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use collscope_record::layout::{Ending, OpArgs, OpSlot, PhaseTicks, SampleWords, Wire, calls};
 
-use super::{Flags, Live};
+use super::live::{Flags, Live};
 use crate::store::totals::{self, Measured};
 use crate::{Phase, Timer, Timing, WorkResult};
 

@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 
 use collscope_record::layout::{OpArgs, OpSlot};
 
+use super::CommState;
 use super::trace::Trace;
-use crate::comm::CommState;
 use crate::store::call_log::Place;
 use crate::{Hooks, OpInfo, Phase};
 

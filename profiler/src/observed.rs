@@ -3,7 +3,7 @@
 use collscope_model::job::Unwatched;
 use collscope_record::layout::{LinkTable, Section, Wire};
 
-use crate::{ActiveOp, Communicator, Op, Profiler, WorkResult};
+use crate::{Communicator, Op, Profiler};
 
 impl Op<'_> {
     /// It cannot be timed, so it is never sampled.
@@ -14,34 +14,11 @@ impl Op<'_> {
     }
 
     /// It stands in for an op that the library has yet to report, until it is
-    /// [withdrawn](ActiveOp::withdraw). It is watched, but neither counted nor logged.
+    /// [withdrawn](crate::ActiveOp::withdraw). It is watched, but neither counted nor logged.
     #[doc(hidden)]
     #[inline]
     pub fn provisional(self) -> Self {
         Self { provisional: true, uncounted: true, ..self }
-    }
-}
-
-impl ActiveOp {
-    /// Its result is `Unknown` from now on, so it cannot time out.
-    #[doc(hidden)]
-    pub fn stop_watching(&mut self) {
-        if let Some(live) = self.live() {
-            let _ = live.slot.map(|slot| slot.decide(live.ticket, WorkResult::Unknown));
-        }
-    }
-
-    /// Takes a provisional op out of the record, and frees its number.
-    #[doc(hidden)]
-    pub fn withdraw(self) {
-        let Some(live) = self.into_live() else { return };
-        match live.slot {
-            Some(slot) => {
-                live.state().unnumber(slot);
-                slot.clear();
-            }
-            None => live.abandon(),
-        }
     }
 }
 

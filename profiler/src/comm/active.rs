@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use collscope_record::layout::{OpArgs, OpSlot};
 
 use super::ending::End;
-use super::{Flags, Live};
+use super::live::{Flags, Live};
 use crate::clock::Clock;
 use crate::{Label, Phase, Timing, WorkResult};
 
@@ -243,5 +243,29 @@ impl Drop for PhaseScope<'_> {
     #[inline]
     fn drop(&mut self) {
         self.op.end_phase(self.phase);
+    }
+}
+
+/// For a way in that only observes a library. None of this is promised.
+impl ActiveOp {
+    /// Its result is `Unknown` from now on, so it cannot time out.
+    #[doc(hidden)]
+    pub fn stop_watching(&mut self) {
+        if let Some(live) = self.live() {
+            let _ = live.slot.map(|slot| slot.decide(live.ticket, WorkResult::Unknown));
+        }
+    }
+
+    /// Takes a provisional op out of the record, and frees its number.
+    #[doc(hidden)]
+    pub fn withdraw(self) {
+        let Some(live) = self.into_live() else { return };
+        match live.slot {
+            Some(slot) => {
+                live.state().unnumber(slot);
+                slot.clear();
+            }
+            None => live.abandon(),
+        }
     }
 }

@@ -5,20 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use super::{CommInfo, Communicator};
-use crate::{Failure, Profiler};
-
-pub(crate) type AbortFn = dyn Fn(&Failure) + Send + Sync;
-pub(crate) type PollFn = dyn Fn() -> Option<(i32, String)> + Send + Sync;
-
-#[derive(Default)]
-pub(crate) struct Options {
-    pub counter: Option<Arc<AtomicU64>>,
-    pub weight: Option<i64>,
-    pub timeout: Option<Duration>,
-    pub on_abort: Option<Arc<AbortFn>>,
-    pub poll_errors: Option<Arc<PollFn>>,
-}
+use super::Communicator;
+use crate::comm::Options;
+use crate::{CommInfo, Failure, Profiler};
 
 /// The options of a communicator, from [`Profiler::communicator`].
 #[must_use = "call `register`"]
@@ -28,11 +17,14 @@ pub struct CommunicatorBuilder {
     options: Options,
 }
 
-impl CommunicatorBuilder {
-    pub(crate) fn new(profiler: Profiler, info: CommInfo) -> Self {
-        Self { profiler, info, options: Options::default() }
+impl Profiler {
+    /// Describes a communicator; end with [`register`](CommunicatorBuilder::register).
+    pub fn communicator(&self, info: CommInfo) -> CommunicatorBuilder {
+        CommunicatorBuilder { profiler: self.clone(), info, options: Options::default() }
     }
+}
 
+impl CommunicatorBuilder {
     /// Samples on this counter instead of the op count. The library advances it, alike on all
     /// ranks; it is read once as each op begins.
     pub fn sample_counter(mut self, counter: Arc<AtomicU64>) -> Self {

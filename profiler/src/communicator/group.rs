@@ -1,10 +1,10 @@
 //! Ops that are issued as one batch.
 
 use std::panic::Location;
-use std::sync::OnceLock;
 
 use collscope_record::layout::calls::Entry;
 
+use crate::comm::GroupState;
 use crate::{ActiveOp, Communicator, Op, Profiler};
 
 /// Ops issued as one batch, on any communicators, as between `ncclGroupStart` and `ncclGroupEnd`.
@@ -14,29 +14,30 @@ use crate::{ActiveOp, Communicator, Op, Profiler};
 #[derive(Debug)]
 #[must_use = "the group ends when it is dropped"]
 pub struct Group {
-    pub(crate) number: u32,
-    /// The count that decided, and the decision.
-    pub(crate) decision: OnceLock<(u64, bool)>,
+    pub(crate) state: GroupState,
     /// Only if the end must be logged.
     profiler: Option<Profiler>,
 }
 
-impl Group {
-    pub(crate) fn start(profiler: &Profiler) -> Self {
-        let recorder = profiler.recorder();
+impl Profiler {
+    /// Starts a batch of ops.
+    pub fn group(&self) -> Group {
+        let recorder = self.recorder();
         let logged = recorder.is_some_and(|recorder| recorder.call_log.is_some());
         let number = recorder.map_or(0, |recorder| recorder.next_group());
         let group =
-            Self { number, decision: OnceLock::new(), profiler: logged.then(|| profiler.clone()) };
+            Group { state: GroupState::new(number), profiler: logged.then(|| self.clone()) };
         group.log(Entry::GroupStart);
         group
     }
+}
 
+impl Group {
     /// As [`Communicator::begin`], for an op of this group.
     #[inline(always)]
     #[track_caller]
     pub fn begin(&self, comm: &Communicator, op: Op<'_>) -> ActiveOp {
-        comm.begin_in(Some(self), &op, Location::caller())
+        comm.begin_in(Some(&self.state), &op, Location::caller())
     }
 
     fn log(&self, entry: Entry) {
@@ -44,7 +45,7 @@ impl Group {
         recorder
             .call_log
             .iter()
-            .for_each(|log| log.event(entry, self.number, recorder.clock.ticks(), &[]));
+            .for_each(|log| log.event(entry, self.state.number, recorder.clock.ticks(), &[]));
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 use collscope_record::layout::{OpSlot, PhaseTicks, RowBlock, SiteBlock, Wire};
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::CommState;
 use crate::Phase;
-use crate::comm::CommState;
 use crate::store::totals::Counted;
 
 /// Only the op that holds the slot uses it.
