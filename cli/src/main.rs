@@ -10,6 +10,7 @@ mod export;
 mod follow;
 mod input;
 mod launch;
+mod orphans;
 mod output;
 mod output_file;
 mod paths;

@@ -21,7 +21,7 @@ use crate::process::{ForkGeneration, host_name};
 use crate::say::WarnOnce;
 use crate::spin::SpinLock;
 use crate::store::call_log::CallLog;
-use crate::store::{Store, disk};
+use crate::store::{Store, disk, sigbus};
 use crate::threads::ThreadGroup;
 
 pub(crate) const ANCHOR_PERIOD: std::time::Duration = std::time::Duration::from_secs(10);
@@ -113,7 +113,7 @@ impl Recorder {
             let mapped = match config.record_mode {
                 RecordMode::Mapped => true,
                 RecordMode::Snapshot => false,
-                _ => !reader::is_unsafe_to_map(&file),
+                _ => !reader::is_unsafe_to_map(&file) && !sigbus::is_blocked(),
             };
             mapped.then(|| lay_out(Store::in_file(file, max_words)?, capacity)).transpose()
         });

@@ -1,13 +1,14 @@
 //! Starts the ranks' processes and sees to it that every one ends.
 
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
-use std::{fs, io, process};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 
 use super::{Signals, worse};
+use crate::orphans::die_with_parent;
 use crate::output::Exit;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -20,16 +21,7 @@ struct Process {
 
 impl Process {
     fn start(rank: u32, mut command: Command) -> io::Result<Self> {
-        let parent = process::id();
-        let die_with_parent = move || {
-            // SAFETY: takes no pointers.
-            unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-            let orphan = std::os::unix::process::parent_id() != parent;
-            if orphan { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
-        };
-        // SAFETY: the closure makes two system calls and allocates nothing.
-        unsafe { command.pre_exec(die_with_parent) };
-        Ok(Self { rank, child: command.stdin(Stdio::null()).spawn()? })
+        Ok(Self { rank, child: die_with_parent(&mut command).stdin(Stdio::null()).spawn()? })
     }
 
     fn is_stopped(&self) -> bool {

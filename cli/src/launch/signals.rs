@@ -1,6 +1,5 @@
 //! Puts off Ctrl-C until the children and temporary files are gone.
 
-use std::ptr;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -43,8 +42,7 @@ impl Signals {
 
     /// Sleeps until a signal comes, a child changes state, or the time is up.
     pub fn pause(&self, longest: Duration) {
-        // SAFETY: there are no descriptors to read.
-        unsafe { libc::poll(ptr::null_mut(), 0, longest.as_millis() as i32) };
+        let _ = rustix::event::poll(&mut [], longest.try_into().ok().as_ref());
     }
 }
 

@@ -1,11 +1,14 @@
 //! The command's process and those that it starts.
 
-use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Command, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, set_child_subreaper, wait};
+
+use crate::orphans::die_with_parent;
 
 /// How long a hung job has after SIGTERM, in which a launcher ends its ranks on other hosts.
 const GRACE: Duration = Duration::from_secs(5);
@@ -27,17 +30,9 @@ impl Processes {
         let own = fs::read_to_string(format!("/proc/self/task/{}/children", process::id()));
         let own = own.unwrap_or_default();
         let excluded = own.split_whitespace().filter_map(|pid| pid.parse().ok()).collect();
-        // SAFETY: takes no pointers. Ranks that lose their launcher become children of this process.
-        unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1) };
-        let parent = process::id();
-        // SIGKILL cannot be forwarded, so the kernel does it.
-        let die_with_parent = move || {
-            // SAFETY: takes no pointers.
-            unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-            if parent_id() == parent { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
-        };
-        // SAFETY: the closure makes two system calls and allocates nothing.
-        let command = unsafe { command.pre_exec(die_with_parent) }.spawn()?.id();
+        // Ranks that lose their launcher become children of this process.
+        let _ = set_child_subreaper(Some(getpid()));
+        let command = die_with_parent(&mut command).spawn()?.id();
         Ok(Self { command, status: None, excluded })
     }
 
@@ -57,18 +52,16 @@ impl Processes {
     }
 
     pub fn is_in_our_group(&self) -> bool {
-        // SAFETY: neither call takes a pointer.
-        unsafe { libc::getpgid(self.command as i32) == libc::getpgrp() }
+        getpgid(Pid::from_raw(self.command as i32)) == Ok(getpgrp())
     }
 
     /// Collects the children that have ended, and gives the command's status if it is among them.
     pub fn reap(&mut self) -> Option<ExitStatus> {
-        let mut status = 0;
-        // SAFETY: the pointer is to a local.
-        while let pid @ 1.. = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-            self.excluded.remove(&(pid as u32));
-            if pid as u32 == self.command {
-                self.status.get_or_insert(ExitStatus::from_raw(status));
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            let pid = pid.as_raw_pid() as u32;
+            self.excluded.remove(&pid);
+            if pid == self.command {
+                self.status.get_or_insert(ExitStatus::from_raw(status.as_raw()));
             }
         }
         self.status
@@ -136,6 +129,6 @@ fn state_and_parent(pid: u32) -> Option<(char, u32)> {
 }
 
 fn kill(pid: u32, signal: i32) {
-    // SAFETY: takes no pointers.
+    // SAFETY: takes no pointers. rustix has no safe value for a real-time signal.
     unsafe { libc::kill(pid as i32, signal) };
 }

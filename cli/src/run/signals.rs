@@ -157,9 +157,10 @@ fn take_pending(signal: i32) -> bool {
 
 /// Ends this process by the signal that ended the job, so that a shell's loop around it stops too.
 pub fn die_by(signal: i32) -> ! {
-    // SAFETY: the pointers are to valid values. A core of this process could overwrite the job's.
+    // A core of this process could overwrite the job's.
+    let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
+    // SAFETY: the pointers are to valid values.
     unsafe {
-        libc::prctl(libc::PR_SET_DUMPABLE, 0);
         libc::signal(signal, libc::SIG_DFL);
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set_of(&[signal]), ptr::null_mut());
         libc::raise(signal);

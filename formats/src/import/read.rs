@@ -6,6 +6,8 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use collscope_model::Job;
+use collscope_record::layout::MAGIC;
+use collscope_record::reader::is_record_file;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -141,7 +143,12 @@ fn one(
     let (format, reading) = match file.open() {
         Ok(inner) => {
             let counted = Counted { inner, read: 0, outermost, left: &mut left, advance };
-            let content = Content::open(counted, &allowance);
+            // Our own records are sparse and may be thousands, so no more of one is read here.
+            let is_record = file.bytes > 0 && is_record_file(&counted.inner);
+            let content = Content::open(
+                counted.take(if is_record { MAGIC.len() as u64 } else { u64::MAX }),
+                &allowance,
+            );
             let format = formats.iter().position(|format| format.detect(&content.head));
             // A file that is read late is opened again by name, so it must be a plain one.
             let is_late = format.is_some_and(|at| formats[at].reads_late());

@@ -10,7 +10,7 @@ mod inherit;
 mod mapped;
 mod pages;
 mod retired;
-mod sigbus;
+pub(crate) mod sigbus;
 pub(crate) mod totals;
 
 use std::fs::File;
@@ -265,13 +265,21 @@ impl Store {
             retired.push(old);
             return None;
         }
+        let heir = retired.heir(&old).map(|heir| &heir.view);
+        let mark_heir = || {
+            fence(Release);
+            heir.inspect(|heir| heir.header.inheriting.add(1));
+            fence(Release);
+        };
+        self.header().comms_replaced.add(1);
+        mark_heir();
         old.view.header.serial.set(0);
         fence(Release);
-        inherit::hand_over(self, &old.view, retired.heir(&old).map(|heir| &heir.view));
+        inherit::hand_over(self, &old.view, heir);
+        mark_heir();
         let is_written = |&at: &usize| self.pages().is_none_or(|pages| pages.is_ready(at));
         let written = self.offsets(old.section).filter(is_written).map(|at| &self.words[at]);
         written.filter(|word| word.get() != 0).for_each(|word| word.set(0));
-        self.header().comms_replaced.add(1);
         Some(old.section)
     }
 

@@ -84,6 +84,17 @@ impl Drop for Guard {
     }
 }
 
+/// Whether this thread blocks SIGBUS, as in a program that takes its signals with `sigwait`. The
+/// kernel then ends the process at a fault, whatever the handler.
+pub(crate) fn is_blocked() -> bool {
+    // SAFETY: zeros are a valid set, and the call only writes to it.
+    unsafe {
+        let mut blocked: libc::sigset_t = mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut blocked);
+        libc::sigismember(&blocked, libc::SIGBUS) == 1
+    }
+}
+
 /// Puts anonymous zeros at these addresses, and says whether that worked.
 ///
 /// # Safety

@@ -144,6 +144,14 @@ fn play(role: &str) {
             libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes })
         };
     }
+    if number("BLOCK_SIGNALS").is_some() {
+        // SAFETY: the set is initialised before it is read.
+        unsafe {
+            let mut all = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
+        }
+    }
     if role == "fork early" {
         return fork_beside_first_uses();
     }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use collscope_profiler::{CommInfo, DType, Label, Op, Profiler};
 
@@ -48,6 +50,33 @@ fn exact_counts_survive_within_max_record_size() {
         let job = load(dir.path());
         assert!(job.comms().iter().any(|comm| &*comm.id == "0x3c"), "the newest is kept");
         assert!(job.warnings().iter().any(|warning| warning.contains("made room for newer ones")));
+    }
+}
+
+#[test]
+fn a_reader_of_a_live_record_sees_each_op_once_while_totals_move() {
+    let dir = folder();
+    let profiler = in_dir(dir.path(), &[("max_record_size", "16M"), ("buffer_size", "16")]);
+    use_once(&profiler, CommInfo::new("nccl", 1, 0, 2).name("pair"));
+    let (used, stop) = (AtomicU64::new(1), AtomicBool::new(false));
+    let readings: Vec<_> = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(SeqCst) {
+                use_once(
+                    &profiler,
+                    CommInfo::new("nccl", used.load(SeqCst) + 1, 0, 2).name("pair"),
+                );
+                used.fetch_add(1, SeqCst);
+            }
+        });
+        let read = |_| (used.load(SeqCst), totals(dir.path())["pair"][0], used.load(SeqCst) + 1);
+        wait_until("destroyed communicators make room", || used.load(SeqCst) > 100);
+        let readings = std::panic::catch_unwind(|| (0..40).map(read).collect());
+        stop.store(true, SeqCst);
+        readings.unwrap()
+    });
+    for (before, ops, after) in readings {
+        assert!((3 * before..=3 * after).contains(&ops), "{ops} ops of {before} to {after} uses");
     }
 }
 

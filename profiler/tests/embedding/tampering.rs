@@ -55,6 +55,18 @@ fn a_handler_that_the_host_installs_later_changes_nothing() {
 }
 
 #[test]
+fn a_program_that_blocks_every_signal_is_not_killed_either() {
+    for ending in ["record", "calls"] {
+        let dir = folder();
+        let vars = [("BLOCK_SIGNALS", "1"), ("COLLSCOPE_CALL_LOG", "1")];
+        let child = Child::start("working", dir.path(), &vars);
+        open(&files(dir.path(), ending)[0]).set_len(0).unwrap();
+        let (status, log) = child.finish();
+        assert!(status.success(), "{status}: {log}");
+    }
+}
+
+#[test]
 fn the_hosts_own_bus_error_still_reaches_its_handler_and_ends_it() {
     for (vars, expected) in [(&[][..], ""), (&[("HANDLER", "1")], "the host's handler\n")] {
         let dir = folder();

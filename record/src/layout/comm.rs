@@ -85,7 +85,9 @@ pub struct CommHeader {
     pub splits: AtomicU64,
     /// When the split that this rank is in began, in ticks; else 0.
     pub splitting: AtomicU64,
-    reserved: [AtomicU64; 6],
+    /// Rises by one before it takes over a destroyed communicator's totals, and by one after.
+    pub inheriting: AtomicU64,
+    reserved: [AtomicU64; 5],
     /// The code of an [`Unwatched`](collscope_model::job::Unwatched), or 0.
     pub unwatched: AtomicU64,
     /// The library that owns it.

@@ -195,6 +195,14 @@ impl<'a, 'j> Filling<'a, 'j> {
                 .ops
                 .extend(ops.map(|(ticks, op)| (ticks, OpRecord { member: index as u32, ..op })));
         }
+        let is_churning = file.is_mapped() && image.header().comms_replaced.observe() > 0;
+        if is_churning && self.limits.rows {
+            let mut totals = reader.live_totals();
+            for (serial, &(draft, index)) in places {
+                let member = &mut self.drafts[draft].rank.members[index];
+                (member.rows, member.sites) = totals.remove(serial).unwrap_or_default();
+            }
+        }
         // A live record is current up to now, however long ago its header was first read.
         let header = image.header();
         let now = if process.kind == FileKind::Mapped { &header.heartbeat } else { &header.taken };

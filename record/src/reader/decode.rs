@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::file::RecordFile;
 use super::ops::{Calls, NameTable, op_state, set_counts, wait_for};
 use super::wall_clock::WallClock;
-use super::{CommFacts, RecordError, sanity};
+use super::{CommFacts, RecordError, sanity, totals};
 use crate::layout::{
     BUCKET_PAGE_WORDS, CommView, Ending, Image, LatencyBlock, MarkWords, Marks, Names, OP_WORDS,
     OpArgs, Overlay, RowBlock, SampleRing, SampleWords, Section, SiteBlock, SlotCopy, Wire,
@@ -75,6 +75,11 @@ impl<'a> RingReader<'a> {
         self.file.fetch(view.sites)?;
         (member.rows, member.sites) = (rows(self.image, view, &self.names), self.sites(view));
         Ok(())
+    }
+
+    /// The totals of all communicators at one moment, by serial. The record must be mapped.
+    pub fn live_totals(&self) -> FxHashMap<u64, (Vec<Row>, Vec<SiteRow>)> {
+        totals::of_all(self.image, |view| (rows(self.image, view, &self.names), self.sites(view)))
     }
 
     /// The sends and receives begun with each peer that has any.
@@ -270,7 +275,11 @@ impl<'a> RingReader<'a> {
 /// The rows of every communicator in a record.
 pub fn read_rows(image: Image<'_>) -> Vec<(CommFacts, Vec<Row>)> {
     let names = name_table(image);
-    comm_views(image).map(|(facts, view)| (facts, rows(image, &view, &names))).collect()
+    let all = totals::of_all(image, |view| (CommFacts::of(view.header), rows(image, view, &names)));
+    let mut all: Vec<_> =
+        all.into_values().filter_map(|(facts, rows)| Some((facts?, rows))).collect();
+    all.sort_by_key(|(facts, _)| facts.serial);
+    all
 }
 
 fn rows(image: Image<'_>, view: &CommView<'_>, names: &NameTable) -> Vec<Row> {

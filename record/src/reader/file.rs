@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{Advice as Access, SeekFrom, fadvise, seek};
 use rustix::io::Errno;
 
 use super::scratch::Scratch;
@@ -38,6 +38,22 @@ pub enum RecordError {
     /// It says two things that cannot both be true.
     #[error("it is corrupt, and none of its ops is believed: {0}")]
     Inconsistent(&'static str),
+}
+
+/// Opens a record without the kernel's reading ahead, which would fill memory with its holes.
+pub(super) fn open_for_seeking(path: &Path) -> io::Result<File> {
+    File::open(path).inspect(|file| _ = fadvise(file, 0, None, Access::Random))
+}
+
+/// Whether an open file is one of ours. It reads no more than its first page from the disk.
+pub fn is_record_file(file: &File) -> bool {
+    let mut magic = [0; MAGIC.len()];
+    let _ = fadvise(file, 0, None, Access::Random);
+    let is_ours = file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC;
+    if !is_ours {
+        let _ = fadvise(file, 0, None, Access::Normal);
+    }
+    is_ours
 }
 
 /// A file's header, read without mapping it.
@@ -78,7 +94,7 @@ pub(super) enum RecordFile {
 
 impl RecordFile {
     pub fn open(path: &Path) -> Result<Self, RecordError> {
-        let file = File::open(path)?;
+        let file = open_for_seeking(path)?;
         let (header, kind) = HeaderCopy::read(&file)?;
         Self::with_header(file, &header, kind)
     }
@@ -188,6 +204,10 @@ impl RecordFile {
             },
             Self::Copied(_, scratch) => scratch.words(),
         }
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        matches!(self, Self::Mapped(_))
     }
 
     pub fn image(&self) -> Image<'_> {

@@ -3,7 +3,7 @@
 //! On the process's own host the kernel knows. From elsewhere, clocks cannot be compared, so the
 //! reader watches whether the heartbeat moves.
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use super::Process;
-use super::file::HeaderCopy;
+use super::file::{HeaderCopy, open_for_seeking};
 use crate::layout::{FileKind, Wire};
 use collscope_model::job::Liveness;
 
@@ -66,7 +66,7 @@ fn patience(process: &Process) -> Duration {
 
 /// Reads the header again, and gives the liveness if it has changed.
 fn sign_of_life(process: &Process) -> Option<Liveness> {
-    let (header, _) = HeaderCopy::read(&File::open(&process.path).ok()?).ok()?;
+    let (header, _) = HeaderCopy::read(&open_for_seeking(&process.path).ok()?).ok()?;
     if header.get().exited.get() != 0 {
         return Some(Liveness::Exited);
     }

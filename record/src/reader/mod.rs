@@ -19,13 +19,14 @@ mod scratch;
 mod sharing;
 mod stacks;
 mod survey;
+mod totals;
 mod wall_clock;
 
 use std::path::{Path, PathBuf};
 
 pub use copy::write_copy;
 pub use decode::{SampleReader, read_rows};
-pub use file::{RecordError, is_in_memory, is_unsafe_to_map};
+pub use file::{RecordError, is_in_memory, is_record_file, is_unsafe_to_map};
 pub use liveness::{judge_liveness, pid_space, process_start, unix_now_ns};
 pub use old_runs::{Retention, remove_old_runs};
 pub use runs::{Run, find_runs};

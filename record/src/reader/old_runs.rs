@@ -13,7 +13,7 @@ use collscope_model::job::Liveness;
 use collscope_model::runs;
 use rustc_hash::FxHashMap;
 
-use super::file::HeaderCopy;
+use super::file::{HeaderCopy, open_for_seeking};
 use super::{Process, judge_liveness, pid_space, process_start, survey};
 use crate::layout::Wire;
 
@@ -161,7 +161,7 @@ fn is_frozen_here(process: &Process) -> bool {
 /// The nonce of the profiler that wrote a file.
 fn profiler_of(path: &Path) -> Option<u64> {
     path.extension().filter(|end| ["record", "dump", "calls"].iter().any(|ours| end == ours))?;
-    let (header, _) = HeaderCopy::read(&File::open(path).ok()?).ok()?;
+    let (header, _) = HeaderCopy::read(&open_for_seeking(path).ok()?).ok()?;
     Some(header.get().nonce.get())
 }
 

@@ -1,13 +1,12 @@
 //! The first look at the files: who wrote them, and which communicators they hold.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use rustc_hash::FxHashMap;
 
-use super::file::{HeaderCopy, RecordFile};
+use super::file::{HeaderCopy, RecordFile, open_for_seeking};
 use super::{RecordError, call_log, parallel};
 use crate::layout::{
     CommHeader, CommView, FileKind, Header, Overlay, Section, Wire, comm_flags, optional,
@@ -232,7 +231,7 @@ fn nonces_in_name(path: &Path) -> impl Iterator<Item = u32> {
 }
 
 fn read(path: &Path) -> Result<Process, RecordError> {
-    let file = File::open(path)?;
+    let file = open_for_seeking(path)?;
     let (header, kind) = HeaderCopy::read(&file)?;
     if kind == FileKind::Calls {
         return Ok(Process::new(path, kind, header.get(), Vec::new()));

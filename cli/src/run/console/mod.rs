@@ -8,12 +8,14 @@ mod terminal;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 use anyhow::{Context, Result};
 
@@ -135,7 +137,8 @@ impl Copier {
         let mut unfinished_line = Vec::new();
         let mut after_end = 0;
         let has_writers = loop {
-            let [readable, ended] = wait_for([self.from.as_fd(), self.ended.as_fd()], libc::POLLIN);
+            let [readable, ended] =
+                wait_for([self.from.as_fd(), self.ended.as_fd()], PollFlags::IN);
             if ended && (!readable || after_end > MOST_AFTER_END) {
                 break true;
             }
@@ -185,7 +188,7 @@ impl Copier {
                 Ok(length) => bytes = &bytes[length..],
                 // mpirun makes its input non-blocking, and on a terminal that is our output too.
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    wait_for([self.to.as_fd()], libc::POLLOUT);
+                    wait_for([self.to.as_fd()], PollFlags::OUT);
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
@@ -196,9 +199,8 @@ impl Copier {
 }
 
 /// Waits until one of them is ready or closed, and says which are.
-fn wait_for<const N: usize>(files: [BorrowedFd<'_>; N], events: i16) -> [bool; N] {
-    let mut polled = files.map(|file| libc::pollfd { fd: file.as_raw_fd(), events, revents: 0 });
-    // SAFETY: the array has the length given.
-    unsafe { libc::poll(polled.as_mut_ptr(), N as _, -1) };
-    polled.map(|file| file.revents != 0)
+fn wait_for<const N: usize>(files: [BorrowedFd<'_>; N], events: PollFlags) -> [bool; N] {
+    let mut polled = files.map(|file| PollFd::from_borrowed_fd(file, events));
+    let _ = poll(&mut polled, None);
+    polled.map(|file| !file.revents().is_empty())
 }
