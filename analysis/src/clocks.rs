@@ -1,7 +1,9 @@
 //! One time line for hosts whose clocks disagree.
 //!
 //! A collective that synchronises ends at nearly the same moment on all its ranks, so the
-//! differences between its recorded ends are the offsets between their clocks.
+//! differences between its recorded ends are the offsets between their clocks. Only the latest ops
+//! count, and no drift is fitted as it is for [slowdowns](crate::slowdown): a hang's moments lie long
+//! after its last op, where the error of a fitted line would have grown.
 
 use collscope_model::job::{OpRecord, Time};
 use rustc_hash::FxHashMap;

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod answer;
 pub mod cause;
 mod clocks;
 pub mod compare;
@@ -23,4 +24,15 @@ fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     items.sort_unstable();
     items.dedup();
     items
+}
+
+/// For a slice that is [`sorted`].
+trait Sorted<T> {
+    fn has(&self, item: T) -> bool;
+}
+
+impl<T: Ord> Sorted<T> for [T] {
+    fn has(&self, item: T) -> bool {
+        self.binary_search(&item).is_ok()
+    }
 }

@@ -1,5 +1,7 @@
 //! Ranks, ops and call sites as the findings name them.
 
+use std::borrow::Borrow;
+
 use collscope_model::OpKind;
 use collscope_model::job::{CommId, Frame, MessageTag, Numbering, OpRecord, Rank};
 use collscope_model::text::{duration, rank_ranges};
@@ -14,6 +16,11 @@ const SIDES_SHOWN: usize = 4;
 /// `rank 3` or `ranks 0-2,5`, from sorted ranks.
 pub(crate) fn ranks(ranks: &[u32]) -> String {
     format!("rank{} {}", plural(ranks.len()), rank_ranges(ranks, RANGES_SHOWN))
+}
+
+/// The same for ranks that are given by their records.
+pub(crate) fn names(matching: &Matching, of: impl IntoIterator<Item: Borrow<usize>>) -> String {
+    ranks(&matching.globals(of))
 }
 
 /// `1 op` or `2 ops`.
@@ -58,7 +65,7 @@ pub(crate) fn who(matching: &Matching, of: &[usize]) -> String {
         parts.extend(matching.rank(*only).pid.map(|pid| format!("pid {pid}")));
         parts.extend(matching.rank(*only).device.map(|device| format!("device {device}")));
     }
-    let ranks = ranks(&matching.globals(of.iter().copied()));
+    let ranks = names(matching, of);
     if parts.is_empty() { ranks } else { format!("{ranks} ({})", parts.join(", ")) }
 }
 

@@ -6,20 +6,21 @@
 //! | `weight` | Which failures are a process's own, and how surely? |
 //! | `failure` | Which of those was the first, and who had it? |
 //! | `fallback` | If none did, what else ended the job, and who is missing? |
+//! | `join` | Does that outrank what the [diagnosis](crate::diagnosis) makes of the ops? |
 //! | `wording` | How is it said? |
-//!
-//! The [diagnosis](crate::diagnosis) weighs the result against what the ops show.
 
 mod facts;
 mod failure;
 mod fallback;
+mod join;
 mod weight;
-pub(crate) mod wording;
+mod wording;
 
 use collscope_model::Job;
 use collscope_model::job::{Observation, ObservationKind};
 use serde::Serialize;
 
+pub(crate) use self::join::join;
 use crate::sorted;
 use facts::Facts;
 

@@ -9,13 +9,11 @@
 //! | `graph` | Who must, and who may, wait for whom? |
 //! | `roots` | Where do the waits end? |
 //! | `table`, `outlook` | Which roots are the causes? If there is none, is that health? |
-//! | `observed` | Does a log show a [cause](crate::cause) that outranks them, or explains them? |
+//! | [`cause`] | Does a log show a cause that outranks them, or explains them? |
 //! | `wording` | How is it said? This stage decides nothing |
 
-mod answer;
 mod bounds;
 mod graph;
-mod observed;
 mod outlook;
 mod roots;
 mod table;
@@ -25,13 +23,12 @@ mod wording;
 use collscope_model::Job;
 use collscope_model::job::{History, Rank};
 
-pub use answer::Diagnosis;
-
+pub use crate::answer::Diagnosis;
 pub use crate::finding::{Assumption, Finding, FindingKind, StuckOp, Verdict};
 
 use crate::matching::Matching;
 use crate::slowdown::Timing;
-use crate::{links, sorted};
+use crate::{cause, links, sorted};
 use bounds::Bounds;
 use graph::{Evidence, Graph};
 use roots::{RootKind, Subject};
@@ -82,7 +79,7 @@ fn report<'a>(
     rehearsed: &Graph<'_, 'a>,
     conclusions: &[Conclusion<'a>],
 ) -> Diagnosis {
-    let (matching, recorded) = (graph.evidence.matching, graph.evidence.is_recorded());
+    let (matching, recorded) = (graph.matching, graph.is_recorded());
     let is_rehearsed = |found: &Conclusion| {
         use RootKind::{CrossedOrder, CrossedOrderTimedOut, RiskyOrder};
         matches!(found.root.kind, CrossedOrder | CrossedOrderTimedOut | RiskyOrder)
@@ -108,7 +105,7 @@ fn report<'a>(
     notes.extend(links::slow_findings(matching.job, &slow_links));
 
     let hung = causes.first().is_some_and(Finding::is_fault);
-    let all_went_well = recorded && !hung && graph.evidence.timeline.trouble.is_none();
+    let all_went_well = recorded && !hung && graph.timeline.trouble.is_none();
     let timing = (all_went_well && can_be_timed(matching.job)).then(|| Timing::of(matching));
     for finding in timing.iter().flat_map(|timing| timing.findings(matching)) {
         if finding.is_fault() {
@@ -128,7 +125,9 @@ fn report<'a>(
     if recorded {
         notes.extend(wording::remarks(graph, &causes));
     }
-    let cause = recorded.then(|| observed::join(graph, &mut causes, &mut notes)).flatten();
+    let cause = recorded
+        .then(|| cause::join(matching.job, || graph.awaited_and_idle(), &mut causes, &mut notes))
+        .flatten();
     let timing = timing.unwrap_or_default();
     let (slowdown, savings) = (timing.slowdown, timing.savings(matching));
     let onset_step = timing.onset.map(|onset| onset.step);
@@ -157,7 +156,7 @@ fn can_be_timed(job: &Job) -> bool {
 
 fn stuck_ops(graph: &Graph) -> Vec<StuckOp> {
     let waiters = graph.stuck().flat_map(|(_, op)| &op.inside);
-    let global = |rank: usize| graph.evidence.matching.rank(rank).rank;
+    let global = |rank: usize| graph.matching.rank(rank).rank;
     sorted(
         waiters
             .filter_map(|waiter| Some(StuckOp { rank: global(waiter.rank), op: waiter.entry?.0 })),

@@ -6,6 +6,7 @@ use collscope_model::job::{History, Liveness, OpRecord, Rank};
 use super::bounds::Currency;
 use super::graph::Graph;
 use super::timeline::LIVE_PATIENCE;
+use crate::finding::Verdict;
 
 /// What a job without a root looks like. Ranks are global.
 pub enum Outlook {
@@ -32,9 +33,18 @@ pub enum Outlook {
     Partial,
 }
 
+impl Outlook {
+    pub fn verdict(&self) -> Verdict {
+        match self {
+            Self::Finished | Self::CallsAgree => Verdict::Healthy,
+            Self::Running => Verdict::Running,
+            _ => Verdict::Inconclusive,
+        }
+    }
+}
+
 pub fn of(graph: &Graph) -> Outlook {
-    let (matching, timeline, bounds) =
-        (graph.evidence.matching, graph.evidence.timeline, graph.evidence.bounds);
+    let (matching, timeline, bounds) = (graph.matching, graph.timeline, graph.bounds);
     let ranks = matching.job.ranks();
     let those =
         |is: &dyn Fn(usize) -> bool| matching.globals((0..ranks.len()).filter(|&rank| is(rank)));
@@ -43,7 +53,7 @@ pub fn of(graph: &Graph) -> Outlook {
     let incomplete = those(&|rank| ranks[rank].damage.is_some() || ranks[rank].comms_left_out > 0);
     let lost = crate::sorted(incomplete.iter().chain(&matching.ranks_without_record).copied());
     let whole = lost.is_empty() && matching.job.unattributed_files() == 0;
-    if !graph.evidence.is_recorded() {
+    if !graph.is_recorded() {
         return match unmatched(graph) {
             Some(outlook) => outlook,
             None if !whole => Outlook::Lost(lost),
@@ -113,7 +123,7 @@ fn ends_unwatched(rank: &Rank) -> bool {
 
 /// Why the ranks' calls could not be compared at all, if so.
 fn unmatched(graph: &Graph) -> Option<Outlook> {
-    let (matching, job) = (graph.evidence.matching, graph.evidence.matching.job);
+    let (matching, job) = (graph.matching, graph.matching.job);
     let unidentified = job.ranks().iter().any(|rank| {
         let unknown = |op: &OpRecord| job.comm(rank.member_of(op).comm).unidentified;
         let any = rank.members.iter().any(|member| job.comm(member.comm).unidentified);

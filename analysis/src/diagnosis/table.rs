@@ -9,7 +9,7 @@ use crate::finding::Verdict::{
     AllStuck, DeadRank, Deadlock, Inconclusive, Mismatch, MissingRank, StalledRank,
 };
 use crate::finding::{Assumption, Verdict};
-use crate::sorted;
+use crate::{Sorted, sorted};
 
 use Blame::{Direct, Elimination, Majority, Nobody};
 use RootKind as Kind;
@@ -98,7 +98,7 @@ fn place_of(kind: RootKind) -> usize {
 /// The causes, the one that gives the verdict first, and then what is worth a remark.
 pub fn conclude<'a>(graph: &Graph, mut roots: Vec<Root<'a>>) -> Vec<Conclusion<'a>> {
     let row = |root: &Root| &TABLE[place_of(root.kind)];
-    let most = if graph.evidence.is_recorded() { REMARK - 1 } else { PROVEN };
+    let most = if graph.is_recorded() { REMARK - 1 } else { PROVEN };
     let tier = roots.iter().map(|root| row(root).tier).min().unwrap_or(most).min(most);
     // A dump that is a moment too early looks like a stall, so beside a proof that is a remark.
     let mismatched = roots.iter().any(|root| matches!(root.subject, Subject::Calls(_)));
@@ -113,9 +113,7 @@ pub fn conclude<'a>(graph: &Graph, mut roots: Vec<Root<'a>>) -> Vec<Conclusion<'
     roots.retain(|root| !aftermath.is_mirage(root));
     let conclusions = roots.into_iter().map(|root| {
         let Row { verdict, blame, .. } = *row(&root);
-        let others = lost
-            .iter()
-            .filter(|rank| blame == Elimination && root.ranks.binary_search(rank).is_err());
+        let others = lost.iter().filter(|&&rank| blame == Elimination && !root.ranks.has(rank));
         let others: Vec<u32> = others.copied().collect();
         let convicts = root.decided
             && blame != Nobody
@@ -165,7 +163,7 @@ struct Aftermath {
 
 impl Aftermath {
     fn of(graph: &Graph, roots: &[Root]) -> Self {
-        let matching = graph.evidence.matching;
+        let matching = graph.matching;
         let harmful = roots.iter().any(|root| root.kind == Kind::CallsDiffer);
         let sequences = roots.iter().filter_map(|root| match &root.subject {
             Subject::Calls(calls) if harmful => Some(calls.sequence),
@@ -188,7 +186,7 @@ impl Aftermath {
     /// Without completions, a rank that the calls hold up looks as if it had stopped by itself.
     fn is_mirage(&self, root: &Root) -> bool {
         matches!(root.kind, Kind::Absent | Kind::ExtraCall | Kind::AbsentOrExtra)
-            && root.ranks.iter().any(|rank| self.unconfirmed.binary_search(rank).is_ok())
+            && root.ranks.iter().any(|rank| self.unconfirmed.has(*rank))
     }
 
     fn shares_a_comm(&self, graph: &Graph, root: &Root) -> bool {
@@ -197,11 +195,11 @@ impl Aftermath {
             Subject::Cycle(links) if self.is_real() => links[0].inside,
             _ => return false,
         };
-        self.comms.binary_search(&graph.ops[id].comm).is_ok()
+        self.comms.has(graph.ops[id].comm)
     }
 
     fn includes(&self, found: &Conclusion) -> bool {
-        let involved = found.culprits.iter().any(|rank| self.ranks.binary_search(rank).is_ok());
+        let involved = found.culprits.iter().any(|rank| self.ranks.has(*rank));
         match found.root.subject {
             Subject::Calls(_) => false,
             Subject::Cycle(_) => self.is_real(),
@@ -225,19 +223,14 @@ fn break_ties(mut all: Vec<&mut Conclusion>) {
     let ties = all.iter().filter(|found| is_tie(found) && is_certain(found));
     let ties = sorted(ties.map(|found| &found.suspects));
     if let ([], [first, others @ ..]) = (&blamed[..], &ties[..]) {
-        let in_all = |rank: &u32| others.iter().all(|tie| tie.binary_search(rank).is_ok());
+        let in_all = |rank: &u32| others.iter().all(|tie| tie.has(*rank));
         let common: Vec<u32> = first.iter().copied().filter(in_all).collect();
         if common.len() == 1 && !others.is_empty() {
             blamed = common;
         }
     }
     for found in all.iter_mut().filter(|found| is_tie(found)) {
-        found.culprits = found
-            .suspects
-            .iter()
-            .copied()
-            .filter(|rank| blamed.binary_search(rank).is_ok())
-            .collect();
+        found.culprits = found.suspects.iter().copied().filter(|rank| blamed.has(*rank)).collect();
         if !found.culprits.is_empty() {
             found.suspects.clear();
             found.assumptions =

@@ -15,7 +15,7 @@ mod sequence;
 mod tags;
 mod transfers;
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
 use std::ops::Range;
 
 use collscope_model::Job;
@@ -100,8 +100,8 @@ impl<'a> Matching<'a> {
     }
 
     /// The global ranks of these records, sorted.
-    pub fn globals(&self, ranks: impl IntoIterator<Item = usize>) -> Vec<u32> {
-        sorted(ranks.into_iter().map(|rank| self.rank(rank).rank))
+    pub fn globals(&self, ranks: impl IntoIterator<Item: Borrow<usize>>) -> Vec<u32> {
+        sorted(ranks.into_iter().map(|rank| self.rank(*rank.borrow()).rank))
     }
 
     /// The index of a global rank's record.
@@ -133,6 +133,11 @@ impl<'a> Matching<'a> {
     /// A rank's parts in all sequences, as indices into [`Self::participants`].
     pub fn participations(&self, rank: usize) -> &[usize] {
         &self.by_rank[rank]
+    }
+
+    /// The same parts themselves.
+    pub fn parts_of(&self, rank: usize) -> impl Iterator<Item = &Participant<'a>> {
+        self.by_rank[rank].iter().map(|&id| &self.participants[id])
     }
 
     /// The participant (as an index) and the position of a rank's op. `None` if no op of another

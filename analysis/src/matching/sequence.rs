@@ -181,6 +181,11 @@ impl<'a> Participant<'a> {
         self.member?.comm_rank
     }
 
+    /// Whether its record looks the same if it finished an op as if it never issued it.
+    pub fn lists_only_unfinished(&self) -> bool {
+        !self.counted && self.history == History::Unfinished
+    }
+
     /// Whether the rank destroyed the communicator.
     pub fn is_closed(&self) -> bool {
         self.member.is_some_and(|member| member.closed)

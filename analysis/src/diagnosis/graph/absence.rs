@@ -1,12 +1,12 @@
 //! What became of a rank that an op waits for, and that is in no op itself.
 
-use collscope_model::job::{Call, History, Liveness, OpRecord, OpState, Wait};
+use collscope_model::job::{Call, Liveness, OpRecord, OpState, Wait};
 
 use super::open_op::OpenOp;
 use super::waits::{Evidence, RankState, Target};
 use crate::diagnosis::bounds::Currency;
 use crate::diagnosis::timeline::{HEARTBEAT_SLACK, SNAPSHOT_HORIZON};
-use crate::matching::synchronises;
+use crate::matching::{Participant, synchronises};
 
 /// How many calls a host is taken to get ahead of its device at most.
 pub const RUN_AHEAD: usize = 128;
@@ -89,21 +89,14 @@ impl<'e, 'a> Ranks<'e, 'a> {
 
     /// Whether a rank shut down, is doing so, or destroyed an op's communicator.
     pub fn has_left(&self, rank: usize, op: &OpenOp) -> bool {
-        let matching = self.evidence.matching;
-        let participant = op.place().and_then(|(sequence, _)| matching.participant(sequence, rank));
-        matching.rank(rank).liveness == Liveness::Exited
+        self.evidence.matching.rank(rank).liveness == Liveness::Exited
             || self.states[rank].finalizing
-            || participant.is_some_and(|participant| participant.is_closed())
+            || op.part(self.evidence, rank).is_some_and(Participant::is_closed)
     }
 
     /// Whether a rank has made the call after which it issues nothing more.
     pub fn has_finalized(&self, rank: usize) -> bool {
-        self.evidence.matching.rank(rank).ops.last().is_some_and(is_finalize)
-    }
-
-    /// Whether an op is that call.
-    pub fn is_finalize(&self, op: &OpenOp) -> bool {
-        op.sample.is_some_and(|(_, op)| is_finalize(op))
+        self.evidence.matching.rank(rank).ops.last().is_some_and(|op| is_finalize(&op.call))
     }
 
     /// The ranks with ops that they made last and that nothing shows to have finished.
@@ -152,8 +145,7 @@ impl<'e, 'a> Ranks<'e, 'a> {
             return Role::Dead;
         }
         let gave_up = op.ops().any(|(_, op)| op.state.has_failed());
-        let unawaited =
-            op.inside.is_empty() && op.sample.is_some_and(|(_, op)| !synchronises(&op.call));
+        let unawaited = op.inside.is_empty() && op.is_call(|call| !synchronises(call));
         let busy = record.liveness == Liveness::Alive
             && !gave_up
             && (unawaited || timeline.quiet(rank).is_some_and(|quiet| quiet < op.patience));
@@ -185,9 +177,9 @@ impl<'e, 'a> Ranks<'e, 'a> {
         let ragged = op.is_deduced() && 2 * together <= ends.len();
         // A dump of unfinished ops, without counts, looks the same whether its rank never issued an
         // op or has finished it. If most look so, they may have left the others in it.
-        let blank = all.iter().filter(|p| {
-            !p.counted && p.history == History::Unfinished && self.states[p.rank].waits.is_empty()
-        });
+        let blank = all
+            .iter()
+            .filter(|p| p.lists_only_unfinished() && self.states[p.rank].waits.is_empty());
         self.moving || ragged || 2 * blank.count() > all.len()
     }
 
@@ -201,8 +193,8 @@ impl<'e, 'a> Ranks<'e, 'a> {
     }
 }
 
-fn is_finalize(op: &OpRecord) -> bool {
-    op.call.own_name() == Some(Call::FINALIZE)
+pub fn is_finalize(call: &Call) -> bool {
+    call.own_name() == Some(Call::FINALIZE)
 }
 
 /// Dumps of a job that was moving end all over the place; in a hang, most agree.

@@ -9,17 +9,17 @@ mod open_op;
 mod waits;
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use absence::{RUN_AHEAD, Ranks, Role};
+pub use absence::{RUN_AHEAD, Ranks, Role, is_finalize};
 pub use open_op::OpenOp;
 pub use waits::{Evidence, Target, Waiter};
 
 use super::bounds::UNBOUNDED;
 
 pub struct Graph<'e, 'a> {
-    pub evidence: Evidence<'e, 'a>,
     pub ranks: Ranks<'e, 'a>,
     pub ops: Vec<OpenOp<'a>>,
     /// By rank: the ops that it waits in.
@@ -30,6 +30,14 @@ pub struct Graph<'e, 'a> {
     pub awaited_by: Vec<Vec<usize>>,
     /// By rank.
     pub roles: Vec<Role>,
+}
+
+impl<'e, 'a> Deref for Graph<'e, 'a> {
+    type Target = Evidence<'e, 'a>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.ranks.evidence
+    }
 }
 
 impl<'e, 'a> Graph<'e, 'a> {
@@ -64,7 +72,7 @@ impl<'e, 'a> Graph<'e, 'a> {
         }
         let (awaited_by, roles) =
             (vec![Vec::new(); waits.len()], vec![Role::Bystander; waits.len()]);
-        let mut graph = Self { evidence, ranks, ops, waits, stuck: Vec::new(), awaited_by, roles };
+        let mut graph = Self { ranks, ops, waits, stuck: Vec::new(), awaited_by, roles };
         graph.follow(&dead);
         graph.classify_absences(&dead);
         graph
@@ -98,7 +106,7 @@ impl<'e, 'a> Graph<'e, 'a> {
 
     /// Gives a role to each rank that is awaited and in no op.
     fn classify_absences(&mut self, dead: &[bool]) {
-        let (ranks, matching) = (&self.ranks, self.evidence.matching);
+        let (ranks, matching) = (&self.ranks, self.matching);
         let is_absent = |&rank: &usize| {
             !self.awaited_by[rank].is_empty() && ranks.states[rank].is_idle() && !dead[rank]
         };
@@ -131,6 +139,16 @@ impl<'e, 'a> Graph<'e, 'a> {
         }
     }
 
+    /// The stuck ops that must wait for a rank, the longest wait first.
+    pub fn awaiting(&self, rank: usize) -> impl Iterator<Item = &OpenOp<'a>> {
+        self.awaited_by[rank].iter().map(|&id| &self.ops[id])
+    }
+
+    /// The ops that a rank waits in.
+    pub fn waits_of(&self, rank: usize) -> impl Iterator<Item = &OpenOp<'a>> {
+        self.waits[rank].iter().map(|&id| &self.ops[id])
+    }
+
     /// The stuck ops.
     pub fn stuck(&self) -> impl Iterator<Item = (usize, &OpenOp<'a>)> + Clone {
         self.stuck.iter().map(|&id| (id, &self.ops[id]))
@@ -147,8 +165,13 @@ impl<'e, 'a> Graph<'e, 'a> {
 
     /// Whether any op that a rank is in must or may wait for another rank.
     pub fn waits_for_a_rank(&self, rank: usize) -> bool {
-        let mut ops = self.waits[rank].iter().map(|&id| &self.ops[id]);
-        ops.any(|op| !op.blockers.is_empty() || op.unaccounted() > 0)
+        self.waits_of(rank).any(|op| !op.blockers.is_empty() || op.unaccounted() > 0)
+    }
+
+    /// The global ranks that some op must wait for, and that are in none.
+    pub fn awaited_and_idle(&self) -> Vec<u32> {
+        let awaited = self.ops.iter().flat_map(|op| &op.blockers);
+        self.matching.globals(awaited.filter(|&&rank| self.waits[rank].is_empty()))
     }
 
     /// The ranks in a role.
@@ -188,7 +211,7 @@ impl<'e, 'a> Graph<'e, 'a> {
     pub fn named_by_failures(&self) -> Vec<u32> {
         crate::sorted(self.stuck().flat_map(|(_, open)| {
             let failed = open.ops().filter(|(_, op)| op.state.has_failed());
-            failed.filter_map(|(_, op)| open.named_peer(self.evidence, op))
+            failed.filter_map(|(_, op)| open.named_peer(**self, op))
         }))
     }
 
@@ -206,13 +229,12 @@ impl<'e, 'a> Graph<'e, 'a> {
 
     /// Whether some evidence is lost that cannot be tied to a rank.
     pub fn has_nameless_loss(&self) -> bool {
-        !self.evidence.matching.all_identified
-            || self.evidence.matching.job.unattributed_files() > 0
+        !self.matching.all_identified || self.matching.job.unattributed_files() > 0
     }
 
     /// The global ranks whose records are absent, damaged or out of date, sorted.
     pub fn lost_evidence(&self) -> Vec<u32> {
-        let Evidence { matching, bounds, .. } = self.evidence;
+        let Evidence { matching, bounds, .. } = **self;
         let lost =
             |&rank: &usize| bounds.is_open_ended(rank) || matching.rank(rank).comms_left_out > 0;
         let lost = matching.globals((0..self.roles.len()).filter(lost));
@@ -249,9 +271,8 @@ fn is_doomed(ranks: &Ranks, op: &OpenOp, dead: &[bool]) -> bool {
         dead[rank] || (known && ranks.states[rank].is_idle() && gone())
     };
     // Under MPI's rules the message may be on its way, unless the numbers are exact.
-    let certain = !op.is_optional()
-        && (!matching.job.comm(op.comm).mpi_rules
-            || op.place().is_some_and(|(sequence, _)| matching.sequences[sequence].exact));
+    let certain =
+        !op.is_optional() && (!matching.job.comm(op.comm).mpi_rules || op.exact == Some(true));
     let begun = !op.inside.is_empty() || !op.left.is_empty() || !op.finished.is_empty();
     op.waiters().any(|rank| dead[rank])
         || (certain && begun && op.blockers.iter().any(never_coming))

@@ -1,11 +1,10 @@
 //! The edges from ops to ranks: whom an unfinished op waits for.
 
-use collscope_model::job::{CommId, History, MessageTag, OpRecord, OpState, Wait};
+use collscope_model::job::{Call, CommId, History, MessageTag, OpRecord, OpState, Wait};
 
 use super::waits::{Evidence, RankState, Target, Waiter};
 use crate::clocks::SECOND;
 use crate::diagnosis::bounds::{UNBOUNDED, is_firm};
-use crate::diagnosis::timeline::timed_out;
 use crate::matching::{Participant, SequenceKind, synchronises};
 use crate::sorted;
 
@@ -28,6 +27,8 @@ enum Attendance {
 pub struct OpenOp<'a> {
     pub target: Target,
     pub comm: CommId,
+    /// Whether its ranks' ops are matched by their numbers, or only lined up. `None` if by neither.
+    pub exact: Option<bool>,
     /// The op as one of its ranks made it.
     pub sample: Option<(usize, &'a OpRecord)>,
     pub inside: Vec<Waiter<'a>>,
@@ -44,7 +45,6 @@ pub struct OpenOp<'a> {
     pub any_of: bool,
     /// A rank has waited in it for too long.
     pub overdue: bool,
-    pub timed_out: bool,
     /// When its ranks began to wait.
     pub onset: Option<i64>,
     /// How long they may wait before it is a hang.
@@ -60,12 +60,16 @@ impl<'a> OpenOp<'a> {
         waiters: Vec<Waiter<'a>>,
     ) -> Self {
         let (matching, timeline) = (evidence.matching, evidence.timeline);
+        let (comm, exact) = match target {
+            Target::Op { sequence, .. } => {
+                (matching.sequences[sequence].comm, Some(matching.sequences[sequence].exact))
+            }
+            Target::Message { comm, .. } | Target::Unnumbered { comm } => (comm, None),
+        };
         let mut open = Self {
             target,
-            comm: match target {
-                Target::Op { sequence, .. } => matching.sequences[sequence].comm,
-                Target::Message { comm, .. } | Target::Unnumbered { comm } => comm,
-            },
+            comm,
+            exact,
             sample: None,
             inside: Vec::new(),
             finished: Vec::new(),
@@ -76,7 +80,6 @@ impl<'a> OpenOp<'a> {
             absent_records: 0,
             any_of: false,
             overdue: false,
-            timed_out: false,
             onset: None,
             patience: SECOND,
         };
@@ -98,9 +101,7 @@ impl<'a> OpenOp<'a> {
 
         let sample = open.ops().next().or(open.sample);
         let patience = open.ops().chain(sample).map(|(rank, op)| timeline.patience(rank, op)).min();
-        let timeout = open.ops().any(|(_, op)| timed_out(op));
-        (open.sample, open.patience, open.timed_out) =
-            (sample, patience.unwrap_or(SECOND), timeout);
+        (open.sample, open.patience) = (sample, patience.unwrap_or(SECOND));
         open.overdue = open.inside.iter().any(|wait| timeline.is_overdue(wait.rank, wait.op()));
         if !open.inside.is_empty() {
             let start = |(rank, op)| timeline.clocks.moment(rank, timeline.wait_start(rank, op));
@@ -197,6 +198,16 @@ impl<'a> OpenOp<'a> {
         }
     }
 
+    /// A rank's part in its sequence.
+    pub fn part<'e>(&self, evidence: Evidence<'e, 'a>, rank: usize) -> Option<&'e Participant<'a>> {
+        evidence.matching.participant(self.place()?.0, rank)
+    }
+
+    /// Whether it is known what call it is, and that passes a test.
+    pub fn is_call(&self, test: impl Fn(&Call) -> bool) -> bool {
+        self.sample.is_some_and(|(_, op)| test(&op.call))
+    }
+
     /// Its sequence and position, if it has them.
     pub fn place(&self) -> Option<(usize, u64)> {
         match self.target {
@@ -217,10 +228,10 @@ impl<'a> OpenOp<'a> {
     /// One rank's own op.
     pub fn op_of(&self, evidence: Evidence<'_, 'a>, rank: usize) -> Option<&'a OpRecord> {
         let inside = self.inside.binary_search_by_key(&rank, |waiter| waiter.rank);
-        inside.ok().and_then(|at| self.inside[at].op()).or_else(|| {
-            let (sequence, position) = self.place()?;
-            evidence.matching.participant(sequence, rank)?.at(position)
-        })
+        inside
+            .ok()
+            .and_then(|at| self.inside[at].op())
+            .or_else(|| self.part(evidence, rank)?.at(self.place()?.1))
     }
 
     /// The global rank that the library says one of its ops was waiting for.

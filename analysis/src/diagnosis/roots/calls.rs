@@ -62,7 +62,7 @@ fn first_in_transfers(evidence: Evidence, sequence: usize) -> Option<u64> {
 /// Whether two ranks stand at different collectives that one of them has finished, as records do
 /// that were taken at different moments.
 fn is_running(matching: &Matching, [one, other]: [&Participant; 2]) -> bool {
-    matching.participations(one.rank).iter().map(|&id| &matching.participants[id]).any(|own| {
+    matching.parts_of(one.rank).any(|own| {
         let peer = matching.participant(own.sequence, other.rank);
         !matching.sequences[own.sequence].is_transfer()
             && peer.is_some_and(|peer| peer.completed != own.completed)

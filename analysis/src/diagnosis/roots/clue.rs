@@ -21,12 +21,11 @@ pub enum Clue {
 impl Clue {
     /// The best clue, and the global ranks that it points to.
     pub fn find(graph: &Graph, open: &OpenOp) -> Option<(Self, Vec<u32>)> {
-        let matching = graph.evidence.matching;
+        let matching = graph.matching;
         let those = |is: fn(&OpRecord) -> bool| {
             matching.globals(open.ops().filter(|(_, op)| is(op)).map(|(rank, _)| rank))
         };
-        let named =
-            |(rank, op)| Some((matching.rank(rank).rank, open.named_peer(graph.evidence, op)?));
+        let named = |(rank, op)| Some((matching.rank(rank).rank, open.named_peer(**graph, op)?));
         let waits: Vec<(u32, u32)> = open.ops().filter_map(named).collect();
         let awaited = sorted(waits.iter().map(|wait| wait.1));
         let mut chain_ends = awaited.clone();

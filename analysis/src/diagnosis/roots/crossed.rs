@@ -11,7 +11,7 @@ const LEAST_RUN_AHEAD: usize = 8;
 
 /// A rank's last op, apart from those that a log only mentions.
 fn last_call<'a>(graph: &Graph<'_, 'a>, rank: usize) -> Option<&'a OpRecord> {
-    let record = graph.evidence.matching.rank(rank);
+    let record = graph.matching.rank(rank);
     record.ops.iter().rfind(|op| record.member_of(op).history != History::Mentioned)
 }
 
@@ -19,7 +19,7 @@ fn last_call<'a>(graph: &Graph<'_, 'a>, rank: usize) -> Option<&'a OpRecord> {
 pub fn may_be_crossed(recorded: &Graph) -> bool {
     let unreported =
         |rank: usize| last_call(recorded, rank).is_some_and(|op| op.state.is_unreported());
-    !recorded.evidence.timeline.began_with_an_error()
+    !recorded.timeline.began_with_an_error()
         && recorded.ranks.unconfirmed().into_iter().any(unreported)
 }
 
@@ -29,7 +29,7 @@ pub fn crossed_order<'a>(
     rehearsed: &Graph,
     mut roots: Vec<Root<'a>>,
 ) -> Vec<Root<'a>> {
-    let (matching, timeline) = (recorded.evidence.matching, recorded.evidence.timeline);
+    let (matching, timeline) = (recorded.matching, recorded.timeline);
     let places = || {
         rehearsed.stuck().flat_map(|(_, op)| &op.inside).filter_map(|w| Some((w.rank, w.entry?)))
     };

@@ -6,12 +6,13 @@
 use std::collections::BTreeMap;
 
 use collscope_model::OpKind;
-use collscope_model::job::{History, OpRecord};
+use collscope_model::job::OpRecord;
 
 use super::root::{Link, Root, RootKind, Subject, outvotes};
 use crate::diagnosis::bounds::Currency;
 use crate::diagnosis::graph::{Graph, OpenOp, Role, Waiter};
 use crate::finding::Assumption;
+use crate::matching::Participant;
 
 /// How many ops of one rank's batch are followed. Any one of them leads into a cycle.
 const BATCH_FOLLOWED: usize = 4;
@@ -27,9 +28,9 @@ pub fn find<'a>(graph: &Graph, mut explained: Vec<bool>) -> Vec<Root<'a>> {
     let mut links: BTreeMap<(usize, usize), Vec<usize>> = BTreeMap::new();
     for (id, op) in graph.stuck().filter(|&(id, _)| circling[id]) {
         for &rank in &op.blockers {
-            followed[rank]
-                .iter()
-                .for_each(|&inside| links.entry((id, inside)).or_default().push(rank));
+            for &inside in &followed[rank] {
+                links.entry((id, inside)).or_default().push(rank);
+            }
         }
     }
 
@@ -68,15 +69,13 @@ pub fn find<'a>(graph: &Graph, mut explained: Vec<bool>) -> Vec<Root<'a>> {
 /// A rank's waits that lead into a cycle. Under MPI's rules a send that is waited for along with
 /// other ops may be in a buffer already.
 fn followed(graph: &Graph, rank: usize, circling: &[bool]) -> Vec<usize> {
-    let waits = graph.waits[rank]
-        .iter()
-        .zip(&graph.ranks.states[rank].waits)
-        .filter(|(id, _)| circling[**id]);
+    let waits = graph.waits[rank].iter().zip(&graph.ranks.states[rank].waits);
     let may_be_buffered = |&(&id, waiter): &(&usize, &Waiter)| {
-        graph.evidence.matching.job.comm(graph.ops[id].comm).mpi_rules
+        graph.matching.job.comm(graph.ops[id].comm).mpi_rules
             && waiter.op().is_some_and(|op| op.call.kind == OpKind::Send)
     };
-    let (sends, others): (Vec<_>, Vec<_>) = waits.partition(may_be_buffered);
+    let (sends, others): (Vec<_>, Vec<_>) =
+        waits.filter(|(id, _)| circling[**id]).partition(may_be_buffered);
     let waits = if others.is_empty() { sends } else { others };
     waits.into_iter().map(|(&id, _)| id).take(BATCH_FOLLOWED).collect()
 }
@@ -108,16 +107,15 @@ fn circling(graph: &Graph, explained: &[bool]) -> Vec<bool> {
     while let Some(id) = loose.pop() {
         circling[id] = false;
         for &rank in waiters[id].iter().filter(|&&rank| count_down(&mut waits_left[rank])) {
-            let upstream = graph.awaited_by[rank].iter();
-            loose
-                .extend(upstream.filter(|&&id| count_down(&mut blockers_left[id]) && circling[id]));
+            let is_freed = |&&id: &&usize| count_down(&mut blockers_left[id]) && circling[id];
+            loose.extend(graph.awaited_by[rank].iter().filter(is_freed));
         }
     }
     circling
 }
 
 fn root<'a>(graph: &Graph, mut links: Vec<Link>) -> Root<'a> {
-    let (matching, bounds) = (graph.evidence.matching, graph.evidence.bounds);
+    let (matching, bounds) = (graph.matching, graph.bounds);
     let smallest = (0..links.len()).min_by_key(|&at| (links[at].ranks.len(), links[at].ranks[0]));
     links.rotate_left(smallest.unwrap_or(0));
     let (odd, ops) = (&links[0], || links.iter().map(|link| &graph.ops[link.inside]));
@@ -132,23 +130,17 @@ fn root<'a>(graph: &Graph, mut links: Vec<Link>) -> Root<'a> {
     let ranks = matching.globals(named.into_iter().flat_map(|link| link.ranks.iter().copied()));
 
     // A rank that does not list an op may have finished it, if a lost rank left it half done.
-    let unlisted = |link: &&Link| {
-        let sequence = graph.ops[link.awaited_by].place().map(|place| place.0);
-        link.ranks
-            .iter()
-            .filter_map(|&rank| matching.participant(sequence?, rank))
-            .any(|p| !p.counted && p.history == History::Unfinished)
-    };
-    let unlisted: Vec<&OpenOp> =
-        links.iter().filter(unlisted).map(|link| &graph.ops[link.awaited_by]).collect();
+    let awaited =
+        || links.iter().flat_map(|link| link.ranks.iter().map(|&rank| (link.awaited_by, rank)));
+    let awaited = || awaited().map(|(id, rank)| (&graph.ops[id], rank));
+    let unlisted = awaited().filter(|(op, rank)| {
+        op.part(**graph, *rank).is_some_and(Participant::lists_only_unfinished)
+    });
+    let unlisted: Vec<&OpenOp> = unlisted.map(|(op, _)| op).collect();
     let doubtful = unlisted.iter().any(|op| op.unaccounted() > 0)
-        || links
-            .iter()
-            .flat_map(|link| &link.ranks)
-            .any(|&rank| bounds.currency[rank] != Currency::Current);
+        || awaited().any(|(_, rank)| bounds.currency[rank] != Currency::Current);
     let unlisted = (!unlisted.is_empty()).then_some(Assumption::DumpListsOnlyUnfinished);
-    let lined_up =
-        ops().filter_map(|op| op.place()).any(|(sequence, _)| !matching.sequences[sequence].exact);
+    let lined_up = ops().any(|op| op.exact == Some(false));
     // Ends that need not finish together may have been lined up wrongly.
     let unmarked = |(rank, op): (usize, &OpRecord)| {
         matching.rank(rank).member_of(op).batches_unmarked && !op.state.is_unreported()

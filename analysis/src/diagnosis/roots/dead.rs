@@ -1,17 +1,17 @@
 //! Roots at ranks that died, or that left no record.
 
-use collscope_model::job::{History, Liveness, OpRecord, OpState};
+use collscope_model::job::{Call, History, Liveness, OpState};
 use collscope_model::{OpKind, WorkResult};
 use rustc_hash::FxHashSet;
 
-use super::root::{Root, RootKind, Subject};
+use super::root::{Root, RootKind};
 use crate::diagnosis::graph::{Graph, OpenOp, Role};
 use crate::diagnosis::timeline::{SNAPSHOT_HORIZON, timed_out};
-use crate::sorted;
+use crate::{Sorted, sorted};
 
 pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
     let mut roots = at_ranks(graph, RootKind::Died, &graph.with_role(Role::Dead), true);
-    if graph.evidence.is_recorded() {
+    if graph.is_recorded() {
         roots.extend(sudden_deaths(graph));
         roots.extend(lost_peers(graph));
         roots.extend(dropped(graph));
@@ -21,17 +21,15 @@ pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
 }
 
 fn at_ranks<'a>(graph: &Graph, kind: RootKind, ranks: &[usize], decided: bool) -> Vec<Root<'a>> {
-    let root = |(id, ranks)| {
-        Root::new(kind, Subject::Op(id), graph.evidence.matching.globals(ranks), decided)
-    };
+    let root = |(id, ranks)| Root::at_op(kind, id, graph.matching.globals(ranks), decided);
     graph.by_op(ranks).into_iter().map(root).collect()
 }
 
 /// Ranks whose end was noticed too quickly for their heartbeat to show that it came first.
 fn sudden_deaths<'a>(graph: &Graph) -> Vec<Root<'a>> {
-    let (matching, timeline) = (graph.evidence.matching, graph.evidence.timeline);
+    let (matching, timeline) = (graph.matching, graph.timeline);
     let (error, named) = (timeline.began_with_an_error(), graph.named_by_failures());
-    let is_named = |rank: &usize| named.binary_search(&matching.rank(*rank).rank).is_ok();
+    let is_named = |rank: &usize| named.has(matching.rank(*rank).rank);
     let unaccounted = sorted(graph.ends().flat_map(|(_, op)| op.unknown.iter().copied()));
     let died = |&rank: &usize| {
         let stale = matching.rank(rank).may_be_stale;
@@ -46,9 +44,9 @@ fn sudden_deaths<'a>(graph: &Graph) -> Vec<Root<'a>> {
             None => false,
         };
         // A rank that publishes snapshots dies some way past its last one.
-        let involved = match graph.evidence.bounds.is_open_ended(rank) {
+        let involved = match graph.bounds.is_open_ended(rank) {
             true if error => stale && is_named(&rank),
-            true => stale && unaccounted.binary_search(&rank).is_ok(),
+            true => stale && unaccounted.has(rank),
             false => graph.roles[rank] != Role::Bystander,
         };
         involved && timeline.fell_silent(rank) && in_time
@@ -80,20 +78,20 @@ fn lost_peers<'a>(graph: &Graph) -> Vec<Root<'a>> {
     let mut blamed = FxHashSet::default();
     let roots = graph.stuck().filter_map(|(id, open)| {
         let errors = open.ops().filter(|(_, op)| op.state.has_failed() && !timed_out(op));
-        let peers = errors.filter_map(|(_, op)| open.named_peer(graph.evidence, op));
-        let lost = sorted(peers.filter(|&peer| {
-            graph.evidence.matching.index_of(peer).is_none() && blamed.insert(peer)
-        }));
-        (!lost.is_empty()).then(|| Root::new(RootKind::LostPeer, Subject::Op(id), lost, true))
+        let peers = errors.filter_map(|(_, op)| open.named_peer(**graph, op));
+        let lost = sorted(
+            peers.filter(|&peer| graph.matching.index_of(peer).is_none() && blamed.insert(peer)),
+        );
+        (!lost.is_empty()).then(|| Root::at_op(RootKind::LostPeer, id, lost, true))
     });
     roots.collect()
 }
 
 /// Ranks that walked away from an op that the others still wait in.
 fn dropped<'a>(graph: &Graph) -> Vec<Root<'a>> {
-    let matching = graph.evidence.matching;
+    let matching = graph.matching;
     let roots = graph.stuck().filter(|(_, open)| !open.is_deduced()).filter_map(|(id, open)| {
-        let own = |&rank: &usize| Some((rank, open.op_of(graph.evidence, rank)?));
+        let own = |&rank: &usize| Some((rank, open.op_of(**graph, rank)?));
         let left = open.left.iter().filter_map(own);
         let left: Vec<_> =
             left.filter(|(_, op)| op.state == OpState::Ended(WorkResult::Unknown)).collect();
@@ -106,14 +104,14 @@ fn dropped<'a>(graph: &Graph) -> Vec<Root<'a>> {
         let alone = ended || (open.blockers.is_empty() && open.finished.is_empty());
         let ranks = matching.globals(left.iter().map(|left| left.0));
         (alone && (1..=open.inside.len()).contains(&ranks.len()))
-            .then(|| Root::new(kind, Subject::Op(id), ranks, true))
+            .then(|| Root::at_op(kind, id, ranks, true))
     });
     roots.collect()
 }
 
 /// Missing files, when their ranks are the only ones unaccounted for.
 fn without_record<'a>(graph: &Graph) -> Vec<Root<'a>> {
-    let (evidence, job) = (graph.evidence, graph.evidence.matching.job);
+    let (evidence, job) = (**graph, graph.matching.job);
     let mut members = job.ranks().iter().flat_map(|rank| &rank.members);
     let from_a_log = members.all(|member| member.history == History::Mentioned);
     let mostly_lost = evidence.matching.ranks_without_record.len() > job.ranks().len();
@@ -126,10 +124,8 @@ fn without_record<'a>(graph: &Graph) -> Vec<Root<'a>> {
         let only_by_them =
             op.blockers.is_empty() || op.any_of || evidence.timeline.began_with_an_error();
         // Counters do not say in which of several lost ops a rank waits.
-        let entered = op
-            .inside
-            .iter()
-            .all(|waiter| waiter.entry.is_some() || graph.waits[waiter.rank].len() == 1);
+        let entered =
+            op.inside.iter().all(|it| it.entry.is_some() || graph.waits[it.rank].len() == 1);
         op.overdue && entered && !op.is_deduced() && op.absent_records > 0 && only_by_them
     });
     let mut lacking: Vec<_> =
@@ -145,7 +141,7 @@ fn without_record<'a>(graph: &Graph) -> Vec<Root<'a>> {
         let senders = unchecked_senders(graph, &graph.ops[id]);
         let decided = (certain || ranks.len() == 1) && senders.is_empty();
         ranks.extend(evidence.matching.globals(senders));
-        roots.push(Root::new(RootKind::NoRecord, Subject::Op(id), sorted(ranks), decided));
+        roots.push(Root::at_op(RootKind::NoRecord, id, sorted(ranks), decided));
     }
     roots
 }
@@ -153,16 +149,15 @@ fn without_record<'a>(graph: &Graph) -> Vec<Root<'a>> {
 /// The ranks of an op that may have made the library abort a peer without a record, by sending it
 /// too much. That takes a message whose size no third rank confirms.
 fn unchecked_senders(graph: &Graph, open: &OpenOp) -> Vec<usize> {
-    let comm = graph.evidence.matching.job.comm(open.comm);
-    let sends_to_a_lost_rank = |&id: &usize| {
-        let open = &graph.ops[id];
-        let unchecked = |op: &OpRecord| match op.call.kind {
+    let comm = graph.matching.job.comm(open.comm);
+    let sends_to_a_lost_rank = |open: &OpenOp| {
+        let unchecked = |call: &Call| match call.kind {
             OpKind::Send => true,
             OpKind::Recv => false,
-            _ => comm.size == Some(2) && op.call.count > Some(0),
+            _ => comm.size == Some(2) && call.count > Some(0),
         };
-        open.absent_records > 0 && open.sample.is_some_and(|(_, op)| unchecked(op))
+        open.absent_records > 0 && open.is_call(unchecked)
     };
     let senders = open.waiters().filter(|_| comm.aborts_on_mismatch);
-    senders.filter(|&rank| graph.waits[rank].iter().any(sends_to_a_lost_rank)).collect()
+    senders.filter(|&rank| graph.waits_of(rank).any(sends_to_a_lost_rank)).collect()
 }

@@ -21,10 +21,10 @@ use super::graph::{Graph, Role};
 
 /// All the roots of a graph.
 pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
-    let mut roots = calls::find(graph.evidence);
+    let mut roots = calls::find(**graph);
     roots.extend(dead::find(graph));
     roots.extend(absent::find(graph));
-    if graph.evidence.is_recorded() {
+    if graph.is_recorded() {
         roots.extend(ops::find(graph));
     }
     roots.extend(cycles::find(graph, explained(graph, &roots)));

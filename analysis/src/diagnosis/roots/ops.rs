@@ -4,29 +4,27 @@
 use collscope_model::job::{Liveness, OpRecord, Wait};
 
 use super::clue::Clue;
-use super::root::{Root, RootKind, Subject};
+use super::root::RootKind::{FailedAlone, Stalled, StalledIfCurrent, StalledUntimed};
+use super::root::{Root, RootKind};
 use crate::diagnosis::bounds::Currency;
 use crate::diagnosis::graph::{Graph, OpenOp, Role, Waiter};
 use crate::diagnosis::timeline::timed_out;
 use crate::finding::Assumption;
 use crate::matching::synchronises;
-use crate::sorted;
+use crate::{Sorted, sorted};
 
 pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
     let held: Vec<bool> = (0..graph.waits.len()).map(|rank| is_held(graph, rank)).collect();
     let mut roots: Vec<Root> = graph.stuck().flat_map(|(id, _)| stalls(graph, id, &held)).collect();
     let (full, mut rest): (Vec<_>, Vec<_>) = graph.ends().partition(|(_, op)| is_full(graph, op));
     // An error spreads to ops that have nothing to do with its cause.
-    let spread = graph.evidence.timeline.began_with_an_error() && !rest.is_empty();
+    let spread = graph.timeline.began_with_an_error() && !rest.is_empty();
     for (id, op) in full.into_iter().filter(|_| !graph.ranks.moving) {
-        let exact = op
-            .place()
-            .is_some_and(|(sequence, _)| graph.evidence.matching.sequences[sequence].exact);
         let oldest = |rank: usize| graph.waits[rank].first() == Some(&id) && !held[rank];
-        let on_its_own = exact && !spread && op.waiters().all(oldest);
+        let on_its_own = op.exact == Some(true) && !spread && op.waiters().all(oldest);
         let kind = if on_its_own { RootKind::AllEntered } else { RootKind::AllEnteredAmongOthers };
         let ranks = Clue::find(graph, op).map(|clue| clue.1).unwrap_or_default();
-        roots.push(Root::new(kind, Subject::Op(id), ranks, false));
+        roots.push(Root::at_op(kind, id, ranks, false));
     }
     let is_excused = |waiter: &Waiter| held[waiter.rank] && ends_with_others(waiter);
     rest.retain(|(_, op)| {
@@ -41,7 +39,7 @@ pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
 fn is_held(graph: &Graph, rank: usize) -> bool {
     let is_stated = |waiter: &Waiter| waiter.op().is_some_and(|op| op.wait != Wait::Unstated);
     let unfinished = graph.ranks.states[rank].waits.iter().any(is_stated)
-        && graph.waits[rank].iter().any(|&id| graph.ops[id].finished.is_empty());
+        && graph.waits_of(rank).any(|op| op.finished.is_empty());
     graph.waits[rank].len() > 1 && (unfinished || graph.waits_for_a_rank(rank))
 }
 
@@ -53,7 +51,7 @@ fn ends_with_others(waiter: &Waiter) -> bool {
 
 /// The ranks that are left in an op that others finished, by how well their records show it.
 fn stalls<'a>(graph: &Graph, id: usize, held: &[bool]) -> Vec<Root<'a>> {
-    let (evidence, op) = (graph.evidence, &graph.ops[id]);
+    let (evidence, op) = (**graph, &graph.ops[id]);
     let died = op.waiters().any(|rank| graph.roles[rank] == Role::Dead);
     // A rank that only posted its part may have sent it to some peers, and still owe it to others.
     if op.finished.is_empty() || !op.blockers.is_empty() || !op.posted.is_empty() || died {
@@ -65,7 +63,7 @@ fn stalls<'a>(graph: &Graph, id: usize, held: &[bool]) -> Vec<Root<'a>> {
     let inside = op.inside.iter().filter(|waiter| !(held[waiter.rank] && ends_with_others(waiter)));
     // Counters do not say in which of several lost ops a rank waits, and a broadcast can end on
     // its root while a peer still has it queued.
-    let needs_all = op.sample.is_some_and(|(_, op)| synchronises(&op.call));
+    let needs_all = op.is_call(synchronises);
     let inside = inside.filter(|waiter| {
         let state = &graph.ranks.states[waiter.rank];
         needs_all || waiter.entry.is_some() || (state.waits.len() == 1 && !state.may_wait_unseen)
@@ -73,46 +71,44 @@ fn stalls<'a>(graph: &Graph, id: usize, held: &[bool]) -> Vec<Root<'a>> {
     let inside: Vec<_> =
         inside.map(|waiter| (stall(graph, waiter.rank, waiter.op(), all_came), waiter)).collect();
 
-    let kinds = [
-        RootKind::Stalled,
-        RootKind::StalledUntimed,
-        RootKind::StalledIfCurrent,
-        RootKind::FailedAlone,
-    ];
-    let roots = kinds.into_iter().filter_map(|kind| {
-        let stuck = || inside.iter().filter(|stall| stall.0 == Some(kind)).map(|stall| stall.1);
-        let all = evidence.matching.globals(stuck().map(|waiter| waiter.rank));
-        // A dump without a time shows a stall only if the peers went on and came to wait for its rank.
-        let awaited = stuck().any(|waiter| !graph.awaited_by[waiter.rank].is_empty());
-        let undated = matches!(kind, RootKind::StalledUntimed | RootKind::StalledIfCurrent);
-        let shown = !undated || (awaited && !graph.ranks.moving);
-        // When most are stuck, a rank that died part-way and left no record explains it better.
-        if all.is_empty() || !shown || (all.len() > op.finished.len() && op.absent_records > 0) {
-            return None;
-        }
-        let undated = undated.then_some(Assumption::DumpIsCurrent);
-        if op.unaccounted() > 0 {
-            let lost = evidence.matching.globals(op.unknown.iter().copied());
-            let ranks =
-                sorted(all.into_iter().chain(lost).chain(op.ranks_without_record(evidence).0));
-            return Some(
-                Root::new(RootKind::StalledOrLost, Subject::Op(id), ranks, false).assuming(undated),
-            );
-        }
-        // A rank that waits on another stuck one is its victim.
-        let is_victim = |waiter: &&Waiter| {
-            let peer = waiter.op().and_then(|own| op.named_peer(evidence, own));
-            peer.is_some_and(|peer| all.binary_search(&peer).is_ok())
-        };
-        let named = evidence
-            .matching
-            .globals(stuck().filter(|waiter| !is_victim(waiter)).map(|waiter| waiter.rank));
-        let named = if named.is_empty() { all } else { named };
-        // A broadcast passes through ranks, so one that stalls holds up all behind it.
-        let independent = op.sample.is_none_or(|(_, op)| synchronises(&op.call));
-        let decided = named.len() == 1 || (independent && named.len() <= op.finished.len());
-        Some(Root::new(kind, Subject::Op(id), named, decided).assuming(undated))
-    });
+    let roots =
+        [Stalled, StalledUntimed, StalledIfCurrent, FailedAlone].into_iter().filter_map(|kind| {
+            let stuck = || inside.iter().filter(|stall| stall.0 == Some(kind)).map(|stall| stall.1);
+            let all = evidence.matching.globals(stuck().map(|waiter| waiter.rank));
+            // A dump without a time shows a stall only if the peers went on and came to wait for its rank.
+            let awaited = stuck().any(|waiter| !graph.awaited_by[waiter.rank].is_empty());
+            let undated = matches!(kind, StalledUntimed | StalledIfCurrent);
+            let shown = !undated || (awaited && !graph.ranks.moving);
+            // When most are stuck, a rank that died part-way and left no record explains it better.
+            if all.is_empty() || !shown || (all.len() > op.finished.len() && op.absent_records > 0)
+            {
+                return None;
+            }
+            let undated = undated.then_some(Assumption::DumpIsCurrent);
+            let root =
+                |kind, ranks, decided| Root::at_op(kind, id, ranks, decided).assuming(undated);
+            if op.unaccounted() > 0 {
+                let lost =
+                    [graph.matching.globals(&op.unknown), op.ranks_without_record(evidence).0];
+                return Some(root(
+                    RootKind::StalledOrLost,
+                    sorted([all, lost.concat()].concat()),
+                    false,
+                ));
+            }
+            // A rank that waits on another stuck one is its victim.
+            let is_victim = |waiter: &&Waiter| {
+                let peer = waiter.op().and_then(|own| op.named_peer(evidence, own));
+                peer.is_some_and(|peer| all.has(peer))
+            };
+            let named =
+                graph.matching.globals(stuck().filter(|one| !is_victim(one)).map(|one| one.rank));
+            let named = if named.is_empty() { all } else { named };
+            // A broadcast passes through ranks, so one that stalls holds up all behind it.
+            let independent = op.sample.is_none_or(|(_, op)| synchronises(&op.call));
+            let decided = named.len() == 1 || (independent && named.len() <= op.finished.len());
+            Some(root(kind, named, decided))
+        });
     roots.collect()
 }
 
@@ -124,28 +120,28 @@ fn stall(
     op: Option<&OpRecord>,
     all_came: Option<i64>,
 ) -> Option<RootKind> {
-    let timeline = graph.evidence.timeline;
-    let Some(op) = op else { return Some(RootKind::StalledUntimed) };
+    let timeline = graph.timeline;
+    let Some(op) = op else { return Some(StalledUntimed) };
     let (waited, patience) = (timeline.waited(rank, op), timeline.patience(rank, op));
     let since_all_came = timeline.as_of(rank).zip(all_came).map(|(as_of, came)| as_of - came);
     let long = |time: Option<i64>| time.is_none_or(|time| time >= patience);
-    let exited = graph.evidence.matching.rank(rank).liveness == Liveness::Exited;
+    let exited = graph.matching.rank(rank).liveness == Liveness::Exited;
     match () {
         () if op.state.is_unreported() => None,
-        () if timed_out(op) && long(waited) => Some(RootKind::Stalled),
-        () if op.state.has_failed() => Some(RootKind::FailedAlone),
-        () if graph.evidence.bounds.currency[rank] != Currency::Current => {
-            waited.is_none().then_some(RootKind::StalledIfCurrent)
+        () if timed_out(op) && long(waited) => Some(Stalled),
+        () if op.state.has_failed() => Some(FailedAlone),
+        () if graph.bounds.currency[rank] != Currency::Current => {
+            waited.is_none().then_some(StalledIfCurrent)
         }
-        () if exited && !timeline.began_with_an_error() => Some(RootKind::Stalled),
-        () if waited.is_none() => Some(RootKind::StalledUntimed),
-        () => (long(waited) && long(since_all_came)).then_some(RootKind::Stalled),
+        () if exited && !timeline.began_with_an_error() => Some(Stalled),
+        () if waited.is_none() => Some(StalledUntimed),
+        () => (long(waited) && long(since_all_came)).then_some(Stalled),
     }
 }
 
 /// Whether every rank is known to have entered an op, and none to have finished it.
 fn is_full(graph: &Graph, op: &OpenOp) -> bool {
-    let matching = graph.evidence.matching;
+    let matching = graph.matching;
     let Some((sequence, _)) = op.place() else { return false };
     let (ranks, size) = (matching.participants_of(sequence).len(), matching.job.comm(op.comm).size);
     let whole = matching.sequences[sequence].is_transfer()
@@ -162,7 +158,7 @@ fn is_full(graph: &Graph, op: &OpenOp) -> bool {
 
 /// The waits end in these ops, at ranks of which too little is known.
 fn unseen<'a>(graph: &Graph, ends: &[(usize, &OpenOp)]) -> Option<Root<'a>> {
-    let (evidence, matching) = (graph.evidence, graph.evidence.matching);
+    let (evidence, matching) = (**graph, graph.matching);
     let live = matching.job.ranks().iter().any(|rank| rank.liveness == Liveness::Alive);
     let (mut unseen, mut absent, mut first) = (Vec::new(), Vec::new(), None);
     for &(id, op) in ends {
@@ -174,16 +170,10 @@ fn unseen<'a>(graph: &Graph, ends: &[(usize, &OpenOp)]) -> Option<Root<'a>> {
         {
             continue;
         }
-        let away = op
-            .blockers
-            .iter()
-            .chain(&op.unknown)
-            .copied()
-            .filter(|&rank| graph.roles[rank] != Role::Waiting);
-        if passed {
-            unseen.extend(op.waiters())
-        } else {
-            unseen.extend(away)
+        let awaited = op.blockers.iter().chain(&op.unknown);
+        match passed {
+            true => unseen.extend(op.waiters()),
+            false => unseen.extend(awaited.filter(|&&rank| graph.roles[rank] != Role::Waiting)),
         }
         if op.absent_records > 0
             && absent.len() < matching.ranks_without_record.len()
@@ -204,5 +194,5 @@ fn unseen<'a>(graph: &Graph, ends: &[(usize, &OpenOp)]) -> Option<Root<'a>> {
     }
     let ranks =
         sorted(matching.globals(unseen).into_iter().chain(absent).filter(|_| !graph.ranks.moving));
-    Some(Root::new(RootKind::Unseen, Subject::Op(first?), ranks, false))
+    Some(Root::at_op(RootKind::Unseen, first?, ranks, false))
 }

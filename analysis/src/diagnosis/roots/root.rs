@@ -128,15 +128,12 @@ pub struct Root<'a> {
 
 impl<'a> Root<'a> {
     pub fn new(kind: RootKind, subject: Subject<'a>, ranks: Vec<u32>, decided: bool) -> Self {
-        Self {
-            kind,
-            subject,
-            ranks,
-            decided,
-            bystanders: Vec::new(),
-            assumptions: Vec::new(),
-            shift: None,
-        }
+        let (bystanders, assumptions, shift) = Default::default();
+        Self { kind, subject, ranks, decided, bystanders, assumptions, shift }
+    }
+
+    pub fn at_op(kind: RootKind, id: usize, ranks: Vec<u32>, decided: bool) -> Self {
+        Self::new(kind, Subject::Op(id), ranks, decided)
     }
 
     pub fn assuming(mut self, assumptions: impl IntoIterator<Item = Assumption>) -> Self {

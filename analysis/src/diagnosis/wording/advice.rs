@@ -12,7 +12,7 @@ use crate::words;
 
 /// The one thing to do first about a cause.
 pub fn next_action(graph: &Graph, found: &Conclusion) -> Option<String> {
-    let matching = graph.evidence.matching;
+    let matching = graph.matching;
     let named = if found.culprits.is_empty() { &found.suspects } else { &found.culprits };
     let (who, records) = (words::ranks(named), lines::records(matching, named));
     let left = records

@@ -1,14 +1,13 @@
 //! Findings about calls that differ.
 
-use super::lines;
+use super::{Text, lines};
 use crate::diagnosis::roots::{Difference, Disagreement, Root};
 use crate::matching::{Argument, Matching};
 use crate::words;
 
 const PAIRS_SHOWN: usize = 8;
 
-/// The summary and the details.
-pub fn describe(matching: &Matching, root: &Root, calls: &Disagreement) -> (String, Vec<String>) {
+pub fn describe(matching: &Matching, root: &Root, calls: &Disagreement) -> Text {
     let number = matching.rank(calls.sample.0).number_of(calls.sample.1);
     let place =
         format!("#{number} on {}", words::comm(matching, matching.sequences[calls.sequence].comm));
@@ -36,11 +35,8 @@ pub fn describe(matching: &Matching, root: &Root, calls: &Disagreement) -> (Stri
                 let line = format!("{}: {call}", words::who(matching, ranks));
                 [line].into_iter().chain(op.into_iter().flat_map(words::callers)).collect()
             });
-            details.extend(lines::shift(
-                matching,
-                root.shift,
-                &matching.globals(sides[1].iter().map(|vote| vote.0)),
-            ));
+            let odd = matching.globals(sides[1].iter().map(|vote| vote.0));
+            details.extend(lines::shift(matching, root.shift, &odd));
             (summary, details)
         }
         Difference::Pairs(pairs) => {
@@ -55,14 +51,12 @@ pub fn describe(matching: &Matching, root: &Root, calls: &Disagreement) -> (Stri
         }
         Difference::Totals(sent, expected) => {
             let why = "the records have no sizes per peer, so they cannot say which pair disagrees";
-            (
-                format!("alltoall {place} sends {sent} elements in all, but expects {expected}"),
-                vec![why.to_owned()],
-            )
+            let summary =
+                format!("alltoall {place} sends {sent} elements in all, but expects {expected}");
+            (summary, vec![why.into()])
         }
     };
-    details.extend(
-        calls.completed.then(|| "the op completed without an error, on wrong data".to_owned()),
-    );
+    let silently = "the op completed without an error, on wrong data";
+    details.extend(calls.completed.then(|| silently.into()));
     (summary, details)
 }

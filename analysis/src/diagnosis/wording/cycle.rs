@@ -1,6 +1,6 @@
 //! Findings about ranks that wait for each other.
 
-use super::lines;
+use super::{Text, lines};
 use crate::diagnosis::graph::Graph;
 use crate::diagnosis::roots::Link;
 use crate::diagnosis::table::Conclusion;
@@ -8,9 +8,8 @@ use crate::words;
 
 const LINKS_SHOWN: usize = 6;
 
-/// The summary and the details.
-pub fn describe(graph: &Graph, found: &Conclusion, links: &[Link]) -> (String, Vec<String>) {
-    let (matching, root) = (graph.evidence.matching, &found.root);
+pub fn describe(graph: &Graph, found: &Conclusion, links: &[Link]) -> Text {
+    let (matching, root) = (graph.matching, &found.root);
     let own = |link: &Link| lines::op_of(graph, &graph.ops[link.inside], link.ranks[0]);
     let who = words::ranks(&root.ranks);
     let summary = if root.decided {
@@ -23,10 +22,10 @@ pub fn describe(graph: &Graph, found: &Conclusion, links: &[Link]) -> (String, V
     let mut details = Vec::new();
     for (link, next) in links.iter().zip(links.iter().cycle().skip(1)).take(LINKS_SHOWN) {
         let open = &graph.ops[link.inside];
-        let op = open.op_of(graph.evidence, link.ranks[0]);
+        let op = open.op_of(**graph, link.ranks[0]);
         let needed = match open.any_of {
             true => "a rank that is not waiting".to_owned(),
-            false => words::ranks(&matching.globals(next.ranks.iter().copied())),
+            false => words::names(matching, &next.ranks),
         };
         details.push(format!(
             "{} {} in {}{}, which needs {needed}",

@@ -7,15 +7,11 @@ use crate::diagnosis::graph::{Graph, OpenOp};
 use crate::diagnosis::roots::Shift;
 use crate::diagnosis::timeline::{timed_out, timeout};
 use crate::matching::{Matching, SequenceKind};
-use crate::{sorted, words};
+use crate::{Sorted, sorted, words};
 
 /// The records of those global ranks that have one.
 pub fn records(matching: &Matching, globals: &[u32]) -> Vec<usize> {
     globals.iter().filter_map(|&rank| matching.index_of(rank)).collect()
-}
-
-fn names(matching: &Matching, ranks: &[usize]) -> String {
-    words::ranks(&matching.globals(ranks.iter().copied()))
 }
 
 /// `allreduce #12 on "dp" (4 ranks)`.
@@ -36,8 +32,8 @@ pub fn op(matching: &Matching, open: &OpenOp) -> String {
 
 /// The same as one of its ranks made it, without the communicator's size.
 pub fn op_of<'a>(graph: &Graph<'_, 'a>, open: &OpenOp<'a>, rank: usize) -> String {
-    let matching = graph.evidence.matching;
-    open.op_of(graph.evidence, rank)
+    let matching = graph.matching;
+    open.op_of(**graph, rank)
         .map_or_else(|| op(matching, open), |own| words::op_on(matching, rank, own))
 }
 
@@ -52,20 +48,20 @@ pub fn wanted(matching: &Matching, open: &OpenOp) -> String {
 
 /// Who is in an op, for how long and where in the code, and who got through it.
 pub fn attendance<'a>(graph: &Graph<'_, 'a>, open: &OpenOp<'a>, except: &[usize]) -> Vec<String> {
-    let (matching, timeline) = (graph.evidence.matching, graph.evidence.timeline);
+    let (matching, timeline) = (graph.matching, graph.timeline);
     // An error that follows a timeout comes from the job's being ended, and is no part of the hang.
     let timeout_first = timeline.trouble.is_some_and(|trouble| trouble.is_timeout);
     let state = |op: Option<&OpRecord>| match op {
         Some(op) if !(timeout_first && op.state.has_failed() && !timed_out(op)) => op.state,
         _ => OpState::Pending,
     };
-    let inside = open.inside.iter().filter(|waiter| except.binary_search(&waiter.rank).is_err());
+    let inside = open.inside.iter().filter(|waiter| !except.has(waiter.rank));
     let texts = inside.map(|waiter| {
         let failure = Some(state(waiter.op())).filter(|state| state.has_failed());
         (format!("{failure:?}{}", waiter.op().map(words::site).unwrap_or_default()), waiter.rank)
     });
     let mut lines = words::by_text(texts, |ranks, _| {
-        let own = |rank: usize| open.op_of(graph.evidence, rank);
+        let own = |rank: usize| open.op_of(**graph, rank);
         // What a rank waits past its timeout is the time that it took to end the job.
         let limit = |op: &OpRecord| timeout(op).filter(|_| timed_out(op) && op.end.is_none());
         let waited = |&rank: &usize| {
@@ -76,7 +72,7 @@ pub fn attendance<'a>(graph: &Graph<'_, 'a>, open: &OpenOp<'a>, except: &[usize]
         let (op, count) = (own(ranks[0]), ranks.len());
         let after = longest.map(|ns| format!(" after {}", words::time(ns))).unwrap_or_default();
         let how = match (state(op), longest) {
-            _ if !graph.evidence.is_recorded() => "would wait in it".to_owned(),
+            _ if !graph.is_recorded() => "would wait in it".to_owned(),
             (OpState::Ended(WorkResult::Timeout), _) => format!("timed out{after}"),
             (state, _) if state.has_failed() => format!("failed{after}"),
             (state, _) if state.is_unreported() => "issued it".to_owned(),
@@ -85,12 +81,15 @@ pub fn attendance<'a>(graph: &Graph<'_, 'a>, open: &OpenOp<'a>, except: &[usize]
             }
             _ => format!("{} in it", words::agree(count, "waits", "wait")),
         };
-        let line =
-            format!("{} {how}{}", names(matching, ranks), op.map(words::site).unwrap_or_default());
+        let line = format!(
+            "{} {how}{}",
+            words::names(matching, ranks),
+            op.map(words::site).unwrap_or_default()
+        );
         [line].into_iter().chain(op.into_iter().flat_map(words::callers)).collect()
     });
-    if !open.finished.is_empty() && graph.evidence.is_recorded() {
-        lines.push(format!("{} finished it", names(matching, &open.finished)));
+    if !open.finished.is_empty() && graph.is_recorded() {
+        lines.push(format!("{} finished it", words::names(matching, &open.finished)));
     }
     lines.extend(other_tag(matching, open));
     lines
@@ -104,27 +103,27 @@ pub fn other_tag(matching: &Matching, open: &OpenOp) -> Option<String> {
         return None;
     };
     let &peer = open.blockers.first()?;
-    matching.participations(peer).iter().map(|&id| &matching.participants[id]).find_map(|theirs| {
+    matching.parts_of(peer).find_map(|theirs| {
         let other = matching.sequences[theirs.sequence];
         let same_way = matches!(other.kind, SequenceKind::Transfers { from: f, to: t, .. } if (f, t) == (from, to));
         let ours = matching.participant(theirs.sequence, rank).filter(|_| same_way && other.comm == open.comm)?;
         let op = theirs.at(ours.issued).filter(|_| theirs.sequence != sequence)?;
-        let (who, partner) = (names(matching, &[peer]), words::kind(waiting));
+        let (who, partner) = (words::names(matching, [peer]), words::kind(waiting));
         Some(format!("{who} made {}{}, which no {partner} matches", words::op(matching, peer, op), words::site(op)))
     })
 }
 
 /// Whether a rank exited by itself, and not because the job was ended after a timeout.
 pub fn exited_first(graph: &Graph, rank: usize) -> bool {
-    let timeline = graph.evidence.timeline;
+    let timeline = graph.timeline;
     let gave_up = timeline.gave_up;
-    graph.evidence.matching.rank(rank).liveness == Liveness::Exited
+    graph.matching.rank(rank).liveness == Liveness::Exited
         && (gave_up.is_none() || timeline.as_of(rank) < gave_up)
 }
 
 /// What ranks did last and what state they were in, as of when the hang began.
 pub fn whereabouts(graph: &Graph, ranks: &[usize]) -> Vec<String> {
-    let (matching, timeline) = (graph.evidence.matching, graph.evidence.timeline);
+    let (matching, timeline) = (graph.matching, graph.timeline);
     let texts = ranks.iter().map(|&rank| {
         let (record, state) = (matching.rank(rank), &graph.ranks.states[rank]);
         let named = |op: &OpRecord| words::op_on(matching, rank, op) + &words::site(op);
@@ -164,13 +163,12 @@ pub fn whereabouts(graph: &Graph, ranks: &[usize]) -> Vec<String> {
 pub fn progress(graph: &Graph, open: &OpenOp) -> Vec<String> {
     let texts = open.ops().filter_map(|(rank, op)| {
         let phase = op.phase.map(|phase| format!("in phase {phase}"));
-        let peer =
-            open.named_peer(graph.evidence, op).map(|peer| format!("waiting on rank {peer}"));
+        let peer = open.named_peer(**graph, op).map(|peer| format!("waiting on rank {peer}"));
         let text = phase.into_iter().chain(peer).collect::<Vec<_>>().join(", ");
         (!text.is_empty()).then_some((text, rank))
     });
     words::by_text(texts, |ranks, text| {
-        vec![format!("{}: {text}", names(graph.evidence.matching, ranks))]
+        vec![format!("{}: {text}", words::names(graph.matching, ranks))]
     })
 }
 
@@ -191,7 +189,7 @@ pub fn shift(matching: &Matching, shift: Option<Shift>, odd: &[u32]) -> Vec<Stri
 
 /// The ranks that wait further up the chain, in these ops.
 pub fn further_up(graph: &Graph, ops: &[&OpenOp]) -> Option<String> {
-    let matching = graph.evidence.matching;
+    let matching = graph.matching;
     let ranks = matching.globals(ops.iter().flat_map(|op| op.waiters()));
     let comms = sorted(ops.iter().map(|op| matching.job.comm(op.comm).label()));
     let comms: Vec<String> = comms.iter().map(|comm| format!("\"{comm}\"")).collect();

@@ -7,117 +7,99 @@ use super::{advice, lines};
 use crate::diagnosis::bounds::Currency;
 use crate::diagnosis::graph::Graph;
 use crate::diagnosis::outlook::Outlook;
-use crate::finding::{Finding, FindingKind, Verdict};
-use crate::{sorted, words};
+use crate::finding::{Finding, FindingKind as Kind, Verdict};
+use crate::{Sorted, sorted, words};
 
 const ERRORS_SHOWN: usize = 3;
+const UNSTUCK: &str = "nothing is seen to be stuck, but";
 
 pub fn outlook(graph: &Graph, outlook: Outlook) -> Finding {
-    let (matching, job) = (graph.evidence.matching, graph.evidence.matching.job);
+    let (matching, job) = (graph.matching, graph.matching.job);
     let mut members = job.ranks().iter().flat_map(|rank| &rank.members);
     let wrapped = job.records() > 1 && members.any(|member| member.history == History::Window);
     let (ops, ranks) = (words::count(job.records(), "op"), words::count(job.ranks().len(), "rank"));
     let extent = format!("{}{ops} on {ranks}", if wrapped { "the last " } else { "" });
-    let why = match &outlook {
-        Outlook::Finished => {
-            return Finding::new(Verdict::Healthy, format!("{extent} finished, in agreement"));
-        }
-        Outlook::CallsAgree => {
-            return Finding::new(Verdict::Healthy, format!("the calls agree: {extent}"));
-        }
-        Outlook::Running => {
-            return Finding::new(
-                Verdict::Running,
-                format!("the job is live and nothing is stuck; {extent} agree"),
-            );
-        }
-        Outlook::NoOps => "the input holds no ops".to_owned(),
+    let (mut described, mut suspects): (&[u32], &[u32]) = (&[], &[]);
+    let summary = match &outlook {
+        Outlook::Finished => format!("{extent} finished, in agreement"),
+        Outlook::CallsAgree => format!("the calls agree: {extent}"),
+        Outlook::Running => format!("the job is live and nothing is stuck; {extent} agree"),
+        Outlook::NoOps => "the input holds no ops".into(),
         Outlook::Unmatched => {
             "the input does not say which ranks share a communicator, so calls cannot be matched"
-                .to_owned()
+                .into()
         }
-        Outlook::Lost(ranks) if ranks.is_empty() => {
-            "nothing is seen to be stuck, but some files cannot be read".to_owned()
+        Outlook::Lost(ranks) if ranks.is_empty() => format!("{UNSTUCK} some files cannot be read"),
+        Outlook::Lost(ranks) => {
+            format!("{UNSTUCK} the records of {} are missing or incomplete", words::ranks(ranks))
         }
-        Outlook::Lost(ranks) => format!(
-            "nothing is seen to be stuck, but the records of {} are missing or incomplete",
-            words::ranks(ranks)
-        ),
         Outlook::Failed(ranks) => {
+            described = ranks;
             format!("an op failed on {}, and nothing shows why", words::ranks(ranks))
         }
         Outlook::JustWaiting(ranks) => {
             format!("the records end while {} had only just begun to wait", words::ranks(ranks))
         }
-        Outlook::Short(ranks) => format!(
-            "{} issued fewer ops than the rest, yet nobody is seen to wait",
-            words::ranks(ranks)
-        ),
+        Outlook::Short(ranks) => {
+            (described, suspects) = (ranks, ranks);
+            let who = words::ranks(ranks);
+            format!("{who} issued fewer ops than the rest, yet nobody is seen to wait")
+        }
         Outlook::Unconfirmed => {
             format!("the calls agree ({extent}), but nothing shows that they finished")
         }
         Outlook::OutOfStep => {
-            "nothing is stuck, but the records were taken at different moments".to_owned()
+            "nothing is stuck, but the records were taken at different moments".into()
         }
-        Outlook::Partial => "the input mentions only some of the calls".to_owned(),
+        Outlook::Partial => "the input mentions only some of the calls".into(),
     };
-    let (described, suspects): (&[u32], &[u32]) = match &outlook {
-        Outlook::Failed(ranks) => (ranks, &[]),
-        Outlook::Short(ranks) => (ranks, ranks),
-        _ => (&[], &[]),
-    };
-    Finding::new(Verdict::Inconclusive, why)
-        .suspecting(suspects.iter().copied())
-        .with(lines::whereabouts(graph, &lines::records(matching, described)))
-        .with(advice::what_to_record(job))
+    let finding = Finding::new(outlook.verdict(), summary).suspecting(suspects.iter().copied());
+    if outlook.verdict() != Verdict::Inconclusive {
+        return finding;
+    }
+    let whereabouts = lines::whereabouts(graph, &lines::records(matching, described));
+    finding.with(whereabouts).with(advice::what_to_record(job))
 }
 
 /// What else a reader should know, apart from what the `causes` say.
 pub fn remarks(graph: &Graph, causes: &[Finding]) -> Vec<Finding> {
-    let (matching, ranks) = (graph.evidence.matching, graph.evidence.matching.job.ranks());
+    let (matching, ranks) = (graph.matching, graph.matching.job.ranks());
     let hung = causes
         .first()
         .is_some_and(|first| first.is_fault() && first.kind != Verdict::Straggler.into());
     let named = sorted(causes.iter().flat_map(|cause| &cause.culprits).copied());
     let unnamed = |mut ranks: Vec<u32>| {
-        ranks.retain(|rank| named.binary_search(rank).is_err());
+        ranks.retain(|rank| !named.has(*rank));
         ranks
     };
     let those = |is: &dyn Fn(&Rank) -> bool| {
         ranks.iter().filter(|rank| is(rank)).map(|rank| rank.rank).collect()
     };
-    let remark = |kind: FindingKind, ranks: Vec<u32>, what: &str| {
+    let remark = |kind: Kind, ranks: Vec<u32>, what: &str| {
         (!ranks.is_empty()).then(|| Finding::new(kind, format!("{} {what}", words::ranks(&ranks))))
     };
     // The records of a live job are read one after another, so some are always a few ops behind.
     let is_live = |rank: &Rank| rank.liveness == Liveness::Alive && !rank.may_be_stale;
-    let behind = (0..ranks.len()).filter(|&at| {
-        graph.evidence.bounds.currency[at] == Currency::Behind && !is_live(&ranks[at])
-    });
+    let behind = (0..ranks.len())
+        .filter(|&at| graph.bounds.currency[at] == Currency::Behind && !is_live(&ranks[at]));
+    let behind = matching.globals(behind);
     let full = those(&|rank| {
         rank.comms_left_out > 0 || rank.members.iter().any(|member| member.unrecorded > 0)
     });
     let silent = those(&|rank| !hung && rank.liveness == Liveness::Silent);
     let late = those(&|rank| !hung && rank.ops.iter().any(|op| op.state == OpState::Late));
+    let damaged = those(&|rank| rank.damage.is_some());
     let remarks = [
+        remark(Kind::NoRecord, unnamed(matching.ranks_without_record.clone()), "left no record"),
         remark(
-            FindingKind::NoRecord,
-            unnamed(matching.ranks_without_record.clone()),
-            "left no record",
-        ),
-        remark(
-            FindingKind::IncompleteRecord,
-            those(&|rank| rank.damage.is_some()),
+            Kind::IncompleteRecord,
+            damaged,
             "left a damaged record, which is not held against it",
         ),
-        remark(FindingKind::IncompleteRecord, full, "had no room to record everything"),
-        remark(
-            FindingKind::StaleRecord,
-            matching.globals(behind),
-            "went on after the record that is here was taken",
-        ),
-        remark(FindingKind::NoHeartbeat, unnamed(silent), "stopped without shutting down"),
-        remark(FindingKind::FinishedLate, late, "had ops that finished only after their timeout"),
+        remark(Kind::IncompleteRecord, full, "had no room to record everything"),
+        remark(Kind::StaleRecord, behind, "went on after the record that is here was taken"),
+        remark(Kind::NoHeartbeat, unnamed(silent), "stopped without shutting down"),
+        remark(Kind::FinishedLate, late, "had ops that finished only after their timeout"),
         dropped(graph),
     ];
 
@@ -128,30 +110,25 @@ pub fn remarks(graph: &Graph, causes: &[Finding]) -> Vec<Finding> {
     let mut errors: Vec<_> = errors.chunk_by(|a, b| a.0 == b.0).collect();
     errors.sort_by_key(|same| std::cmp::Reverse(same.len()));
     let errors = errors.into_iter().take(ERRORS_SHOWN).map(|same| {
-        remark(
-            FindingKind::LibraryError,
-            same.iter().map(|error| error.1).collect(),
-            &format!("reported: {}", same[0].0),
-        )
+        let ranks = same.iter().map(|error| error.1).collect();
+        remark(Kind::LibraryError, ranks, &format!("reported: {}", same[0].0))
     });
     remarks.into_iter().chain(errors).flatten().collect()
 }
 
 /// Ops that ended without a result, on ranks whose other ops have one.
 fn dropped(graph: &Graph) -> Option<Finding> {
-    let matching = graph.evidence.matching;
+    let matching = graph.matching;
     let firsts = matching.job.ranks().iter().enumerate().filter_map(|(at, rank)| {
-        graph.evidence.timeline.ranks[at].last_done?;
+        graph.timeline.ranks[at].last_done?;
         let mut watched = rank.ops.iter().filter(|op| rank.member_of(op).unwatched.is_none());
         let op = watched.find(|op| op.state == OpState::Ended(WorkResult::Unknown))?;
         Some((words::op_on(matching, at, op) + &words::site(op), at))
     });
     let firsts: Vec<(String, usize)> = firsts.collect();
     firsts.first()?;
-    let who = words::ranks(&matching.globals(firsts.iter().map(|first| first.1)));
-    let line = |ranks: &[usize], op: &str| {
-        vec![format!("{}: {op}", words::ranks(&matching.globals(ranks.iter().copied())))]
-    };
+    let who = words::names(matching, firsts.iter().map(|first| first.1));
+    let line = |ranks: &[usize], op: &str| vec![format!("{}: {op}", words::names(matching, ranks))];
     let summary = format!("{who} dropped ops that were not seen to finish");
-    Some(Finding::new(FindingKind::DroppedOp, summary).with(words::by_text(firsts, line)))
+    Some(Finding::new(Kind::DroppedOp, summary).with(words::by_text(firsts, line)))
 }

@@ -10,7 +10,7 @@ use crate::cause::Cause;
 use crate::finding::{Assumption, Finding, FindingKind, StuckOp, Verdict};
 use crate::links::{SlowLink, StuckLink};
 use crate::slowdown::Saving;
-use crate::{sorted, words};
+use crate::{Sorted, sorted, words};
 
 /// How many findings the text shows. The JSON has them all.
 const FINDINGS_SHOWN: usize = 5;
@@ -57,8 +57,8 @@ impl Diagnosis {
         };
         let culprits = sorted(causes.iter().flat_map(|cause| &cause.culprits).copied());
         let mut suspects = sorted(causes.iter().flat_map(|cause| &cause.suspects).copied());
-        suspects.retain(|rank| culprits.binary_search(rank).is_err());
-        let is_culprit = |rank: u32| culprits.binary_search(&rank).is_ok();
+        suspects.retain(|rank| !culprits.has(*rank));
+        let is_culprit = |rank: u32| culprits.has(rank);
         let recorded = culprits.iter().filter_map(|&rank| job.rank(rank)?.host.as_deref());
         let observed = job.observations().iter().filter(|seen| {
             seen.rank.is_some_and(|rank| is_culprit(rank) && job.rank(rank).is_none())

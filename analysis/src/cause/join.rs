@@ -6,8 +6,8 @@
 use collscope_model::Job;
 use collscope_model::job::{ObservationKind, Outcome, Source};
 
-use super::graph::Graph;
-use crate::cause::{self, Basis, Cause, CauseKind, Explanation, wording};
+use super::{Basis, Cause, CauseKind, Explanation, explain, wording};
+use crate::Sorted;
 use crate::finding::Verdict::{
     self, AllStuck, DeadRank, Deadlock, Healthy, Inconclusive, Mismatch, MissingRank, Running,
     StalledRank, Straggler,
@@ -48,11 +48,15 @@ fn row(found: &Explanation<'_>) -> (Verdict, &'static [Verdict]) {
 }
 
 /// Joins what was observed to the findings about the ops, of which the first gives the verdict.
-pub fn join(graph: &Graph, causes: &mut Vec<Finding>, notes: &mut Vec<Finding>) -> Option<Cause> {
-    let job = graph.evidence.matching.job;
+pub(crate) fn join(
+    job: &Job,
+    awaited_and_idle: impl FnOnce() -> Vec<u32>,
+    causes: &mut Vec<Finding>,
+    notes: &mut Vec<Finding>,
+) -> Option<Cause> {
     let FindingKind::Verdict(verdict) = causes.first()?.kind else { return None };
     let went_well = matches!(verdict, Healthy | Running | Straggler);
-    let Some(found) = cause::explain(job).filter(|found| !went_well || is_certain(found)) else {
+    let Some(found) = explain(job).filter(|found| !went_well || is_certain(found)) else {
         if job.records() == 0 && !has_own_records(job) && !job.observations().is_empty() {
             causes[0] =
                 Finding::new(Inconclusive, "the log shows no failure and no collective".into());
@@ -83,9 +87,7 @@ pub fn join(graph: &Graph, causes: &mut Vec<Finding>, notes: &mut Vec<Finding>) 
     finding.next_action = Some(wording::advice(&found).into());
     if found.basis == Basis::Failed && found.culprits.is_empty() && found.suspects.is_empty() {
         // A launcher that kills the other ranks at once leaves only this trace of the first.
-        let awaited = graph.ops.iter().flat_map(|op| &op.blockers).copied();
-        let idle = awaited.filter(|&rank| graph.waits[rank].is_empty());
-        finding.suspects = graph.evidence.matching.globals(idle);
+        finding.suspects = awaited_and_idle();
         finding.details.extend(wording::awaited(&finding.suspects));
     }
     let mut outranked = std::mem::replace(causes, vec![finding]);
@@ -127,7 +129,7 @@ fn has_own_records(job: &Job) -> bool {
 /// A finding that rests on a rank's leaving nothing falls if the log tells what became of it.
 fn is_credible(job: &Job, finding: &Finding, found: &Explanation<'_>) -> bool {
     let is_dead = finding.kind == DeadRank.into();
-    let was_stopped = |rank: &u32| found.stopped.binary_search(rank).is_ok();
+    let was_stopped = |rank: &u32| found.stopped.has(*rank);
     let is_cleared = |rank: &u32| match job.rank(*rank) {
         None => {
             is_victim(found, *rank)
