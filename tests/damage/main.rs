@@ -9,6 +9,7 @@ mod job;
 mod nccl;
 mod own;
 mod torch;
+mod traces;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -35,7 +36,15 @@ enum Format {
     RcclBinary,
     /// One file for each rank.
     NcclFiles,
+    Kineto,
+    JsonFiles {
+        numbered: bool,
+    },
     /// The rest are one log of all ranks.
+    JsonLog {
+        numbered: bool,
+    },
+    Positions,
     NcclLog,
     Watchdog(Backend),
 }
@@ -65,7 +74,7 @@ enum Damage {
 
 impl Format {
     fn is_one_log(self) -> bool {
-        matches!(self, Self::NcclLog | Self::Watchdog(_))
+        matches!(self, Self::JsonLog { .. } | Self::Positions | Self::NcclLog | Self::Watchdog(_))
     }
 
     fn damages(self) -> &'static [Damage] {
@@ -75,7 +84,10 @@ impl Format {
             Self::Own(_) => &[Cut, Emptied, Missing, Leftover, Wrapped, Crowded, Flipped],
             Self::Dump { .. } => &[Cut, Emptied, Missing, Leftover, Wrapped, Wrapped, Flipped],
             Self::RcclText | Self::RcclBinary => &[Cut, Emptied, Missing, Leftover],
-            Self::NcclFiles => &[Cut, Beheaded, Emptied, Missing, Leftover],
+            Self::Kineto => &[Cut, Emptied, Missing, Leftover, Flipped],
+            Self::NcclFiles | Self::JsonFiles { .. } => {
+                &[Cut, Beheaded, Emptied, Missing, Leftover]
+            }
             _ => &[Cut, Beheaded, Missing, NewestFirst, Twice, EachLineTwice],
         }
     }
@@ -91,6 +103,11 @@ impl Format {
                 let dump = torch::dump(job, rank, backend, ring, only_unfinished);
                 if pickled { torch::pickle(&dump) } else { dump.to_string().into_bytes() }
             }
+            Self::Kineto => traces::kineto(job, rank),
+            Self::JsonFiles { numbered } | Self::JsonLog { numbered } => {
+                text(traces::json_lines(job, rank, numbered))
+            }
+            Self::Positions => text(own::position_lines(job, rank)),
             Self::RcclText => nccl::rccl_text(job, rank),
             Self::RcclBinary => nccl::rccl_binary(job, rank),
             Self::NcclFiles | Self::NcclLog => text(nccl::lines(job, rank)),
@@ -103,18 +120,23 @@ impl Format {
             Self::Own(own::Kind::CallLog) => format!("node-{rank}.calls"),
             Self::Own(_) => format!("node-{rank}.record"),
             Self::Dump { .. } => format!("trace_{rank}"),
+            Self::Kineto => format!("node_{}.pt.trace.json", nccl::pid(job, rank)),
+            Self::JsonFiles { .. } => format!("ops-{rank}.jsonl"),
             _ => format!("log.{}.node", nccl::pid(job, rank)),
         }
     }
 
     /// Without the ends of ops, a stuck network and a host that stopped leave the same log.
     fn shows_ends(self) -> bool {
-        matches!(self, Self::Own(_) | Self::Dump { .. } | Self::Watchdog(_))
+        !matches!(self, Self::RcclText | Self::RcclBinary | Self::NcclFiles | Self::NcclLog)
     }
 
     /// Whether a file that was cut shows it. A log that ends between two calls is a shorter log.
     fn shows_cuts(self) -> bool {
-        matches!(self, Self::Own(own::Kind::Record | own::Kind::Snapshot) | Self::Dump { .. })
+        matches!(
+            self,
+            Self::Own(own::Kind::Record | own::Kind::Snapshot) | Self::Dump { .. } | Self::Kineto
+        )
     }
 }
 
@@ -168,7 +190,7 @@ fn damage_files(
     let is_hidden = match damage {
         Damage::Missing | Damage::Leftover | Damage::Flipped | Damage::Beheaded => true,
         Damage::Cut => !format.shows_cuts(),
-        Damage::Emptied => format == Format::NcclFiles,
+        Damage::Emptied => matches!(format, Format::NcclFiles | Format::JsonFiles { .. }),
         _ => false,
     };
     Damaged { files, excused: if is_hidden { victims } else { Vec::new() } }
@@ -256,7 +278,9 @@ fn check(formats: &[Format], jobs: u64, least_named: usize) {
     for seed in 0..jobs {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (job, format) = (Job::random(rng, now), formats[seed as usize % formats.len()]);
-        if job.fault == Fault::Network && !format.shows_ends() {
+        if (job.fault == Fault::Network && !format.shows_ends())
+            || (format == Format::Kineto && job.fault != Fault::None)
+        {
             continue;
         }
         let whole: Vec<Vec<u8>> =
@@ -330,6 +354,22 @@ fn rccl_logs() {
 #[test]
 fn nccl_lines() {
     check(&[Format::NcclFiles, Format::NcclLog], 24, 40);
+}
+
+#[test]
+fn position_lines() {
+    check(&[Format::Positions], 12, 50);
+}
+
+#[test]
+fn json_lines() {
+    let both = |numbered| [Format::JsonFiles { numbered }, Format::JsonLog { numbered }];
+    check([true, false].map(both).as_flattened(), 64, 50);
+}
+
+#[test]
+fn kineto_traces() {
+    check(&[Format::Kineto], 100, 0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 
 use collscope::{CommInfo, Config, DType, Op, Profiler};
 use collscope_record::layout::Header;
+use collscope_record::position::{self, Occasion};
 
 use crate::job::Job;
 
@@ -59,6 +60,17 @@ pub fn file(job: &Job, rank: usize, kind: Kind, ring: usize, crowded: bool) -> V
     });
     as_if_apart(&mut bytes, job, rank, kind);
     bytes
+}
+
+/// The line that a rank prints where there is no shared folder. In a healthy job none does.
+pub fn position_lines(job: &Job, rank: usize) -> Vec<String> {
+    if !job.hangs() {
+        return Vec::new();
+    }
+    let record = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&record, file(job, rank, Kind::Record, 64, false)).unwrap();
+    let is_waiting = job.finished[rank] < job.calls[rank].len();
+    position::lines_of(record.path(), if is_waiting { Occasion::Trouble } else { Occasion::Idle })
 }
 
 fn word(bytes: &[u8], at: usize) -> u64 {

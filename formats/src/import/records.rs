@@ -38,6 +38,9 @@ impl Found {
 /// How many ranks' full rings are held at a time. They take about 200 MB.
 const RANKS_AT_ONCE: usize = 128;
 
+/// Records are read in small pieces, so from a disk or a network the threads mostly wait.
+const LEAST_READERS: usize = 16;
+
 /// A run that is read a few ranks at a time.
 #[derive(Clone, Debug)]
 pub struct LargeRun {
@@ -62,7 +65,7 @@ impl LargeRun {
 
 impl<'a> Records<'a> {
     pub fn new(options: &LoadOptions, advance: &'a (dyn Fn(u64) + Sync)) -> Self {
-        let threads = rayon::current_num_threads();
+        let threads = rayon::current_num_threads().max(LEAST_READERS);
         Self {
             options: LoadOptions { threads, ..options.clone() },
             advance,

@@ -261,7 +261,7 @@ fn settle(
         }
         created.extend((!handle.unfinished).then_some(member.comm));
     }
-    let init = Arc::new(Call { name: Some("init".into()), ..Call::new(OpKind::Other) });
+    let init = Arc::new(Call { name: Some(Call::INIT.into()), ..Call::new(OpKind::Other) });
     for &((rank_index, index), ref handle, ending) in joined {
         let rank = &mut ranks[rank_index];
         let member = &mut rank.members[index as usize];

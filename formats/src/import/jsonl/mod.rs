@@ -12,12 +12,13 @@ use std::sync::Arc;
 
 use collscope_model::Job;
 use collscope_model::job::{
-    Call, Damage, History, JobBuilder, Member, Numbering, OpRecord, Rank, Source,
+    Call, Damage, History, JobBuilder, Member, Numbering, OpRecord, Rank, Source, Time,
 };
+use collscope_model::runs::{self, Clues, Key};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::de::IgnoredAny;
 
-use super::files::File;
+use super::files::{File, unix_ns};
 use super::importer::{Importer, Input, Reading};
 use super::limits::{MAX_CALLS, MAX_RANKS};
 use super::{lines, open};
@@ -36,6 +37,8 @@ const EVENTS: [&str; 8] = [
 ];
 /// The `seq` of an op whose line gives none.
 const UNNUMBERED: u64 = u64::MAX;
+/// Times before 2001 count from the start of a job or a machine, and do not tell runs apart.
+const EARLIEST_DATE_NS: u64 = 1_000_000_000_000_000_000;
 
 pub struct JsonLines;
 
@@ -79,12 +82,13 @@ impl Importer for JsonLines {
 
     fn read(&self, input: Input<'_>) -> Reading<Self::Held> {
         let mut reader = Reader::default();
-        // A line with no quotes in it, such as a comment, was no op.
-        let (mut read, mut bad, mut lost, mut first_bad) = (0, 0, false, None);
+        let (mut read, mut bad, mut first_bad) = (0, 0, None);
         let end = lines::read(input.content.into_reader(), |line| {
             read += usize::from(!line.trim_ascii().is_empty());
             if let Err(why) = reader.add(line.trim_ascii()) {
-                (bad, lost) = (bad + 1, lost || line.contains(&b'"'));
+                // A line with no trace of an object, such as a comment, was no op.
+                reader.has_lost_lines |= line.iter().any(|byte| b"\"{}".contains(byte));
+                bad += 1;
                 first_bad.get_or_insert(format!("object {read}: {why}"));
             }
             if read < MAX_CALLS { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -92,26 +96,37 @@ impl Importer for JsonLines {
         let more =
             if bad > 1 { format!(", and {} more lines like it", bad - 1) } else { String::new() };
         let mut faults = Vec::from_iter(first_bad.map(|first| format!("left out {first}{more}")));
+        faults.extend(reader.has_unmatched.then(|| {
+            "the ops after it that have no `seq` cannot be matched between ranks".to_owned()
+        }));
         faults.extend(end.error.as_ref().map(open::describe));
         faults.extend(
             (read >= MAX_CALLS).then(|| format!("only its first {MAX_CALLS} lines are read")),
         );
-        let cut = lost || end.error.is_some() || read >= MAX_CALLS;
+        let cut = reader.has_lost_lines || end.error.is_some() || read >= MAX_CALLS;
         reader.ranks.values_mut().for_each(|rank| rank.cut = cut);
         Reading { held: Some(reader.ranks).filter(|ranks| !ranks.is_empty()), faults }
     }
 
-    /// Files are of one run unless they hold the same rank.
-    fn assemble(&self, mut files: Vec<(File, Self::Held)>) -> Vec<Job> {
-        files.sort_by_key(|(file, _)| std::cmp::Reverse(file.modified));
-        let mut runs: Vec<BTreeMap<u32, (Listed, File)>> = Vec::new();
-        for (file, ranks) in files {
-            let fits = runs.iter().position(|run| ranks.keys().all(|rank| !run.contains_key(rank)));
-            let at = fits.unwrap_or(runs.len());
-            runs.resize_with(runs.len().max(at + 1), BTreeMap::new);
-            runs[at].extend(ranks.into_iter().map(|(rank, listed)| (rank, (listed, file.clone()))));
-        }
-        runs.into_iter().map(job).collect()
+    fn assemble(&self, files: Vec<(File, Self::Held)>) -> Vec<Job> {
+        let indexes = runs::split(&Vec::from_iter(files.iter().map(clues)));
+        let with_file = |(file, ranks): (File, Self::Held)| {
+            ranks.into_iter().map(move |(rank, listed)| (rank, (listed, file.clone())))
+        };
+        let runs = runs::distribute(files, &indexes).into_iter();
+        runs.map(|run| job(run.into_iter().flat_map(with_file).collect())).collect()
+    }
+}
+
+fn clues((file, ranks): &(File, BTreeMap<u32, Listed>)) -> Clues<'static> {
+    let times = ranks.values().flat_map(|rank| &rank.ops).filter_map(|op| op.begin);
+    let times = times.map(Time::unix_ns).filter(|&ns| ns >= EARLIEST_DATE_NS);
+    Clues {
+        job: Some(Key::of(file.path.parent())),
+        places: ranks.keys().map(|rank| (Key::of(rank), Key::of(&file.path))).collect(),
+        span: times.clone().min().zip(times.max()),
+        written: file.modified.map(unix_ns),
+        ..Clues::default()
     }
 }
 
@@ -120,6 +135,9 @@ struct Reader {
     ranks: BTreeMap<u32, Listed>,
     calls: FxHashSet<Arc<Call>>,
     key: String,
+    /// So the order of the later lines no longer gives their numbers.
+    has_lost_lines: bool,
+    has_unmatched: bool,
 }
 
 impl Reader {
@@ -135,7 +153,10 @@ impl Reader {
             return Err(format!("it is beyond the limit of {MAX_RANKS} ranks"));
         }
         let is_event = EVENTS.contains(&&*line.op.0);
-        let intern = |call: Call| {
+        let intern = |mut call: Call| {
+            if self.has_lost_lines && line.seq.is_none() {
+                (call.numbering, self.has_unmatched) = (Numbering::Unmatched, true);
+            }
             self.calls.get(&call).cloned().unwrap_or_else(|| {
                 let call = Arc::new(call);
                 self.calls.insert(call.clone());
@@ -187,6 +208,7 @@ fn job(ranks: BTreeMap<u32, (Listed, File)>) -> Job {
             *seen += 1;
             rank.members.push(Member { closed: own.closed, ..member });
         }
+        drop_repeats(&mut rank.ops);
         number_ops(&mut rank);
         if listed.cut {
             rank.mark_damaged(Damage::Cut);
@@ -197,6 +219,20 @@ fn job(ranks: BTreeMap<u32, (Listed, File)>) -> Job {
         job.comm_mut(id).size.get_or_insert(seen);
     }
     job.finish()
+}
+
+/// A log collector may give a line twice. Equal lines without a number may be two ops under a
+/// coarse clock, unless every line has a time and is there twice.
+fn drop_repeats(ops: &mut Vec<OpRecord>) {
+    let mut seen = FxHashSet::default();
+    let key = |op: &OpRecord| (op.member, op.seq, op.begin, op.end, Arc::as_ptr(&op.call));
+    let is_new: Vec<bool> = ops.iter().map(|op| seen.insert(key(op))).collect();
+    let is_doubled = 2 * seen.len() == ops.len() && ops.iter().all(|op| op.begin.is_some());
+    let mut is_new = is_new.into_iter();
+    ops.retain(|op| {
+        let is_numbered = op.seq != UNNUMBERED && op.call.numbering == Numbering::InOrder;
+        is_new.next() == Some(true) || !(is_doubled || is_numbered)
+    });
 }
 
 /// Puts a rank's ops in order, numbers those that have no number, and notes which of its

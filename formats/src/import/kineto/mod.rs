@@ -9,14 +9,15 @@ use std::sync::Arc;
 use collscope_model::job::{
     Damage, History, JobBuilder, Member, Numbering, OpRecord, OpState, Rank, Source, Time,
 };
+use collscope_model::runs::{self, Clues, Key};
 use collscope_model::{Job, OpKind, WorkResult};
 use memchr::memmem;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::files::File;
+use super::files::{File, unix_ns};
 use super::importer::{Importer, Input, Reading};
 use super::limits::MAX_RANKS;
-use parse::{Distributed, Group, Role, Trace};
+use parse::{Distributed, Event, Group, Role, Trace};
 
 pub struct Traces;
 
@@ -34,8 +35,10 @@ pub struct Held {
 }
 
 impl Held {
-    fn start_ns(&self) -> u64 {
-        self.trace.base_ns.saturating_add(self.trace.events.first().map_or(0, |first| first.start))
+    /// When its first and its last event began.
+    fn span(&self) -> Option<(u64, u64)> {
+        let start = |event: &Event| self.trace.base_ns.saturating_add(event.start);
+        self.trace.events.first().map(start).zip(self.trace.events.last().map(start))
     }
 
     /// When each step began, and its number.
@@ -76,39 +79,42 @@ impl Importer for Traces {
         }
     }
 
-    /// A rank's traces are of different cycles or runs. The newest of each rank make the job.
+    /// Each profiling cycle counts as a run.
     fn assemble(&self, files: Vec<(File, Held)>) -> Vec<Job> {
-        let all = files.len();
-        let newest = files.iter().max_by_key(|(_, held)| held.start_ns());
-        let world_size = newest.map_or(0, |(_, held)| held.distributed.world_size);
-        let mut by_rank = BTreeMap::<u32, (File, Held)>::new();
-        for one in files.into_iter().filter(|one| one.1.distributed.world_size == world_size) {
-            let rank = one.1.distributed.rank;
-            if by_rank.get(&rank).is_none_or(|kept| kept.1.start_ns() < one.1.start_ns()) {
-                by_rank.insert(rank, one);
-            }
-        }
-        let mut job = JobBuilder::default();
-        job.set_world_size(world_size);
-        if all > by_rank.len() {
-            job.warn(format!(
-                "using each rank's newest trace; left out {} older",
-                all - by_rank.len()
-            ));
-        }
-        // Ops are numbered from the start of a trace, so all must start at one step.
-        let first_step = |held: &Held| held.steps().first().map(|step| step.1);
-        let first = by_rank.values().filter_map(|(_, held)| first_step(held)).max();
-        let mut doubts = FxHashSet::default();
-        for (file, held) in by_rank.into_values() {
-            let rank = Rank { path: Some(file.path), ..rank(&mut job, &held, first, &mut doubts) };
-            job.add_rank(rank);
-        }
-        let mut doubts = Vec::from_iter(doubts);
-        doubts.sort_unstable();
-        doubts.into_iter().for_each(|doubt| job.warn(doubt));
-        vec![job.finish()]
+        let indexes = runs::split(&Vec::from_iter(files.iter().map(clues)));
+        runs::distribute(files, &indexes).into_iter().map(job).collect()
     }
+}
+
+fn clues((file, held): &(File, Held)) -> Clues<'static> {
+    let (Distributed { rank, world_size, .. }, span) = (&held.distributed, held.span());
+    Clues {
+        job: Some(Key::of((file.path.parent(), world_size))),
+        places: vec![(Key::of(rank), Key::of(span))],
+        world_size: Some(*world_size),
+        span,
+        written: file.modified.map(unix_ns),
+        ..Clues::default()
+    }
+}
+
+fn job(traces: Vec<(File, Held)>) -> Job {
+    // One rank's traces are copies of each other here.
+    let by_rank = BTreeMap::from_iter(traces.into_iter().map(|one| (one.1.distributed.rank, one)));
+    let mut job = JobBuilder::default();
+    // Ops are numbered from the start of a trace, so all must start at one step.
+    let first_step = |held: &Held| held.steps().first().map(|step| step.1);
+    let first = by_rank.values().filter_map(|(_, held)| first_step(held)).max();
+    let mut doubts = FxHashSet::default();
+    for (file, held) in by_rank.into_values() {
+        job.set_world_size(held.distributed.world_size);
+        let rank = Rank { path: Some(file.path), ..rank(&mut job, &held, first, &mut doubts) };
+        job.add_rank(rank);
+    }
+    let mut doubts = Vec::from_iter(doubts);
+    doubts.sort_unstable();
+    doubts.into_iter().for_each(|doubt| job.warn(doubt));
+    job.finish()
 }
 
 const NO_GROUP: &str = "the traces do not say which process group each op used, so the ranks' ops \
