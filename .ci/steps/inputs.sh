@@ -3,6 +3,7 @@
 # Keeps the speed comparisons working.
 set -euo pipefail
 
+.ci/apt strace
 outside=${OUTSIDE_CASES:-../shared/cases/outside}
 if [[ -d $outside ]]; then
     OUTSIDE_CASES=$(realpath "$outside") cargo test --test import -- --ignored outside::

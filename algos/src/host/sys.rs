@@ -20,6 +20,8 @@ use rustix::thread::{futex, sched_getaffinity};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 pub use rustix::param::page_size;
+// `tests/orderings.rs` puts loom's in their place.
+pub use std::sync::atomic;
 
 /// The largest page size of the systems that we run on.
 pub const PAGE: usize = 64 << 10;

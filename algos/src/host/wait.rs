@@ -1,11 +1,11 @@
 //! Waiting for a counter in shared memory: spin, then yield, then sleep.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::sys;
+use super::sys::atomic::{AtomicU32, AtomicU64, fence};
 
 /// A futex that wakes those who wait for its owner. The lowest bit says that someone may sleep.
 #[derive(Default)]

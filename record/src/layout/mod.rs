@@ -26,14 +26,14 @@ pub use header::{Anchors, FileKind, HEADER_WORDS, Header, MAGIC, TickScale, VERS
 pub use history::{MarkWords, Marks};
 pub use links::{LinkBlock, LinkKey, LinkTable};
 pub use names::Names;
-pub use ring::{Cursor, Ending, Polled, Slot, SlotCopy, State, Word};
+pub use ring::{Cursor, Ending, Polled, Slot, SlotCopy, State};
 pub use rows::{
     BUCKET_PAGE_WORDS, LatencyBlock, ROW_TABLE_WORDS, RowBlock, bucket_floor, bucket_of, row_index,
 };
 pub use samples::{PhaseTicks, SampleRing, SampleWords};
 pub use sites::{SiteBlock, name_address, name_source_line, parse_site};
 pub use stacks::{LastWords, SavedStack, SiteName, StackKind, StackSection};
-pub use words::{Image, Overlay, Text, Wire, optional};
+pub use words::{Image, Overlay, Text, Wire, Word, optional};
 
 #[cfg(target_endian = "big")]
 compile_error!("record files are little-endian");

@@ -3,48 +3,11 @@
 //! A slot belongs to its op from begin to end: the ring steps over a slot that is still held. So
 //! an unfinished op is never overwritten, and an op's end never lands in another op's slot.
 //! Readers take no lock; they read a slot's state before and after its contents.
-//!
-//! It is generic over its words so that loom can check the same code.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::optional;
+use super::{Word, optional};
 use collscope_model::{Phase, WorkResult};
-
-/// An atomic word.
-pub trait Word {
-    /// As `AtomicU64::load`.
-    fn load(&self, order: Ordering) -> u64;
-    /// As `AtomicU64::store`.
-    fn store(&self, value: u64, order: Ordering);
-    /// As `AtomicU64::compare_exchange`, acquiring and releasing.
-    fn replace(&self, current: u64, new: u64) -> Result<u64, u64>;
-    /// As `std::sync::atomic::fence`.
-    fn fence(order: Ordering);
-}
-
-impl Word for AtomicU64 {
-    #[inline]
-    fn load(&self, order: Ordering) -> u64 {
-        self.load(order)
-    }
-
-    #[inline]
-    fn store(&self, value: u64, order: Ordering) {
-        self.store(value, order);
-    }
-
-    #[inline]
-    fn replace(&self, current: u64, new: u64) -> Result<u64, u64> {
-        self.compare_exchange(current, new, AcqRel, Acquire)
-    }
-
-    #[inline]
-    fn fence(order: Ordering) {
-        std::sync::atomic::fence(order);
-    }
-}
 
 /// A slot's first word: `ticket << 16 | flags << 8 | result + 1`. 0 while empty or being filled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

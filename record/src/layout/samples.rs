@@ -1,9 +1,9 @@
 //! The ring of a process's latest samples.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicU64, fence};
 
-use super::Wire;
+use super::{Wire, Word};
 
 /// An op's times in one phase, in ticks. `first` is 0 if it never entered the phase.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,10 +95,9 @@ impl SampleWords {
 /// ```
 ///
 /// Sample `n` is in entry `n % capacity`. Its stamp is 0 while it is written, then `n + 1`.
-#[derive(Clone, Copy)]
-pub struct SampleRing<'a> {
-    head: &'a AtomicU64,
-    entries: &'a [[AtomicU64; SampleRing::ENTRY_WORDS]],
+pub struct SampleRing<'a, W = AtomicU64> {
+    head: &'a W,
+    entries: &'a [[W; SampleRing::ENTRY_WORDS]],
 }
 
 impl SampleRing<'_> {
@@ -106,17 +105,17 @@ impl SampleRing<'_> {
     pub const ENTRY_WORDS: usize = 24;
     /// The words before the first entry.
     pub const HEAD_WORDS: usize = 8;
-}
 
-impl<'a> SampleRing<'a> {
     /// The size of the section for this many samples.
     pub fn words(capacity: usize) -> usize {
         Self::HEAD_WORDS + capacity * Self::ENTRY_WORDS
     }
+}
 
+impl<'a, W: Word> SampleRing<'a, W> {
     /// `None` if the section has no room for a sample.
-    pub fn new(body: &'a [AtomicU64]) -> Option<Self> {
-        let (entries, _) = body.get(Self::HEAD_WORDS..)?.as_chunks();
+    pub fn new(body: &'a [W]) -> Option<Self> {
+        let (entries, _) = body.get(SampleRing::HEAD_WORDS..)?.as_chunks();
         (!entries.is_empty()).then(|| Self { head: &body[0], entries })
     }
 
@@ -132,7 +131,7 @@ impl<'a> SampleRing<'a> {
         let (number, entry) = (self.head.get(), &self.entries[*index]);
         *index = if *index + 1 == self.entries.len() { 0 } else { *index + 1 };
         entry[0].set(0);
-        fence(Release);
+        W::fence(Release);
         let words = sample.pack();
         let (plain, phases) = words.split_at(PLAIN);
         entry[1..].iter().zip(plain).for_each(|(word, &value)| word.set(value));
@@ -148,7 +147,7 @@ impl<'a> SampleRing<'a> {
         let entry = &self.entries[number as usize % self.entries.len()];
         let stamp = entry[0].observe();
         let words = std::array::from_fn(|index| entry[1 + index].get());
-        fence(Acquire);
+        W::fence(Acquire);
         (stamp == number + 1 && entry[0].get() == stamp).then(|| SampleWords::unpack(words))
     }
 
@@ -159,7 +158,7 @@ impl<'a> SampleRing<'a> {
         out[0] = range.end;
         for number in range.rev().take(most) {
             if let Some(sample) = self.get(number) {
-                let at = Self::words(number as usize % self.entries.len());
+                let at = SampleRing::words(number as usize % self.entries.len());
                 out[at] = number + 1;
                 out[at + 1..][..PAYLOAD].copy_from_slice(&sample.pack());
             }

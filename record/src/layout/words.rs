@@ -1,8 +1,7 @@
 //! Typed views of an array of atomic words.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
 
 use super::{HEADER_WORDS, Header, Section};
 
@@ -29,6 +28,41 @@ pub unsafe trait Overlay: Sized {
     }
 }
 
+/// An atomic word. What readers share with a writer is generic over it, so that loom can check the
+/// same code.
+pub trait Word {
+    /// As `AtomicU64::load`.
+    fn load(&self, order: Ordering) -> u64;
+    /// As `AtomicU64::store`.
+    fn store(&self, value: u64, order: Ordering);
+    /// As `AtomicU64::compare_exchange`, acquiring and releasing.
+    fn replace(&self, current: u64, new: u64) -> Result<u64, u64>;
+    /// As `std::sync::atomic::fence`.
+    fn fence(order: Ordering);
+}
+
+impl Word for AtomicU64 {
+    #[inline]
+    fn load(&self, order: Ordering) -> u64 {
+        self.load(order)
+    }
+
+    #[inline]
+    fn store(&self, value: u64, order: Ordering) {
+        self.store(value, order);
+    }
+
+    #[inline]
+    fn replace(&self, current: u64, new: u64) -> Result<u64, u64> {
+        self.compare_exchange(current, new, AcqRel, Acquire)
+    }
+
+    #[inline]
+    fn fence(order: Ordering) {
+        std::sync::atomic::fence(order);
+    }
+}
+
 /// Plain access to a word. Loads are relaxed, which is also all that read-only memory allows.
 pub trait Wire {
     /// Reads it.
@@ -47,7 +81,7 @@ pub trait Wire {
     }
 }
 
-impl Wire for AtomicU64 {
+impl<W: Word> Wire for W {
     #[inline]
     fn get(&self) -> u64 {
         self.load(Relaxed)
@@ -61,7 +95,7 @@ impl Wire for AtomicU64 {
     #[inline]
     fn observe(&self) -> u64 {
         let value = self.load(Relaxed);
-        fence(Acquire);
+        W::fence(Acquire);
         value
     }
 

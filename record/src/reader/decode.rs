@@ -134,8 +134,10 @@ impl<'a> RingReader<'a> {
         let mut sites = Vec::new();
         for head in view.sites {
             let mut next = Some(head);
-            while let Some(block) = next.filter(|block| block.key.observe() != 0) {
-                let (site, algo, kind) = SiteBlock::parse_key(block.key.get());
+            while let Some(block) = next
+                && let key @ 1.. = block.key.observe()
+            {
+                let (site, algo, kind) = SiteBlock::parse_key(key);
                 let (timed, running_ns) = (block.timed.observe(), block.running.get());
                 let call = Arc::new(self.names.call_at(kind, algo, site));
                 sites.push(SiteRow { call, ops: block.ops.get(), timed, running_ns });
@@ -293,14 +295,17 @@ fn rows(image: Image<'_>, view: &CommView<'_>, names: &NameTable) -> Vec<Row> {
     let mut rows = Vec::new();
     for (kind, size_class) in OpKind::ALL.iter().flat_map(|&k| classes().map(move |c| (k, c))) {
         let mut next = view.rows.get(row_index(kind, size_class));
-        while let Some(row) = next.filter(|row| row.algo.observe() != 0) {
+        // A live record's row may be cleared meanwhile, so its `algo` is read once.
+        while let Some(row) = next
+            && let Some(algo) = row.algo.observe().checked_sub(1)
+        {
             let stored = block(&row.latency).and_then(LatencyBlock::over);
             // From the last count to change to the first, so that a live row adds up.
             let latency = stored.map(|stored| latency(stored, &mut block)).unwrap_or_default();
             let (dropped, samples, forced) =
                 (row.dropped.observe(), row.samples.observe(), row.forced.observe());
             let (ops, bytes) = (row.ops.get(), row.bytes.get());
-            let algo = names.label((row.algo.get() - 1) as u16);
+            let algo = names.label(algo as u16);
             if ops != 0 {
                 rows.push(Row {
                     kind,

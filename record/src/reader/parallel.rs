@@ -5,11 +5,12 @@ use std::thread;
 
 /// The results of `work`, in the order of the items.
 pub(super) fn map<T: Send, R: Send>(
-    items: impl IntoIterator<Item = T, IntoIter: Send>,
+    items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator + Send>,
     threads: usize,
     work: impl Fn(T) -> R + Sync,
 ) -> Vec<R> {
-    let queue = Mutex::new(items.into_iter().enumerate());
+    let items = items.into_iter().enumerate();
+    let (threads, queue) = (threads.min(items.len()), Mutex::new(items));
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
     let worker = || Vec::from_iter(std::iter::from_fn(next).map(|(at, item)| (at, work(item))));
     let mut results = thread::scope(|scope| {

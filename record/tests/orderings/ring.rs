@@ -1,34 +1,12 @@
-//! Model-checks the ring with loom: every interleaving, and every reordering that memory allows.
-
-use std::sync::atomic::Ordering;
+//! The ring of ops.
 
 use collscope_model::WorkResult;
-use collscope_record::layout::{Cursor, Ending, Slot, Word};
+use collscope_record::layout::{Cursor, Ending, Slot};
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
-struct Checked(AtomicU64);
-
-impl Word for Checked {
-    fn load(&self, order: Ordering) -> u64 {
-        self.0.load(order)
-    }
-
-    fn store(&self, value: u64, order: Ordering) {
-        // loom orders a plain store only after the writes that its thread has read, so it would
-        // let one come before a read-modify-write that has already happened. Hardware does not.
-        self.0.swap(value, order);
-    }
-
-    fn replace(&self, current: u64, new: u64) -> Result<u64, u64> {
-        self.0.compare_exchange(current, new, Ordering::AcqRel, Ordering::Acquire)
-    }
-
-    fn fence(order: Ordering) {
-        loom::sync::atomic::fence(order);
-    }
-}
+use crate::{Checked, model};
 
 type Ring = Arc<Vec<Slot<Checked, 2>>>;
 
@@ -41,12 +19,6 @@ fn begin(cursor: &mut Cursor, ring: &Ring) -> Option<u64> {
     let (slot, ticket) = cursor.next(ring)?;
     slot.fill(ticket, [ticket * 10, ticket * 100]);
     Some(ticket)
-}
-
-fn model(check: impl Fn() + Send + Sync + 'static) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.check(check);
 }
 
 #[test]
