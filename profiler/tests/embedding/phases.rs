@@ -129,8 +129,9 @@ fn measured_times_come_back_within_one_percent() {
     comm.begin(allreduce()).finish_observed();
     let snapshot = profiler.snapshot();
     let row = &snapshot.stats()[0];
+    // Times are kept in ticks, and the counter of an Arm processor may tick only every 40 ns.
     let near = |found: Option<u64>, wanted: u64| {
-        assert!(found.unwrap().abs_diff(wanted) <= wanted / 100, "{found:?}")
+        assert!(found.unwrap().abs_diff(wanted) <= (wanted / 100).max(40), "{found:?}")
     };
     near(row.quantile_ns(0.5), 500_000);
     near(row.quantile_ns(0.99), 990_000);
