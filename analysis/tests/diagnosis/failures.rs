@@ -237,6 +237,29 @@ fn the_rank_that_did_not_dump_is_named_from_its_peer_s_file() {
     expect(&diagnose(&gloo.finish()), Verdict::DeadRank, &[], &[0, 1]);
 }
 
+#[test]
+fn on_gloo_a_lost_rank_may_have_been_aborted_by_any_message_that_it_was_not_seen_to_survive() {
+    let on_gloo = |job: &Script| {
+        let mut job = job.without(&[1]).into_builder();
+        job.comm_mut(WORLD).aborts_on_mismatch = true;
+        diagnose(&job.finish())
+    };
+    for state in [PENDING, DONE] {
+        let mut job = Script::new(3);
+        job.warm_up(WORLD, 3);
+        job.op(0, WORLD, recv(4, 1), PENDING);
+        job.op(2, WORLD, send(8, 1), state);
+        expect(&on_gloo(&job), Verdict::DeadRank, &[], &[1, 2]);
+    }
+    for sign_of_life in [recv(4, 1), all_reduce()] {
+        let mut job = Script::new(3);
+        job.op(2, WORLD, send(8, 1), DONE);
+        job.each([0, 2], WORLD, sign_of_life, DONE);
+        job.each([0, 2], WORLD, all_reduce(), PENDING);
+        expect(&on_gloo(&job), Verdict::DeadRank, &[1], &[]);
+    }
+}
+
 /// pytorch/pytorch#125173.
 #[test]
 fn rings_that_wrapped_at_different_points_give_no_false_mismatch() {

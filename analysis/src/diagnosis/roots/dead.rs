@@ -1,12 +1,13 @@
 //! Roots at ranks that died, or that left no record.
 
-use collscope_model::job::{Call, History, Liveness, OpState};
+use collscope_model::job::{History, Liveness, OpState, Rank};
 use collscope_model::{OpKind, WorkResult};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::root::{Root, RootKind};
-use crate::diagnosis::graph::{Graph, OpenOp, Role};
+use crate::diagnosis::graph::{Graph, Role};
 use crate::diagnosis::timeline::{SNAPSHOT_HORIZON, timed_out};
+use crate::matching::Matching;
 use crate::{Sorted, sorted};
 
 pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
@@ -132,32 +133,51 @@ fn without_record<'a>(graph: &Graph) -> Vec<Root<'a>> {
         held_up.map(|(id, op)| (op.ranks_without_record(evidence), id)).collect();
     // Blame as few as will do: a file may just be lost.
     lacking.sort_by_key(|((ranks, certain), _)| (!certain, ranks.len()));
+    let mut senders_to = FxHashMap::<u32, Vec<u32>>::default();
+    for rank in job.ranks().iter().filter(|_| !lacking.is_empty()) {
+        for lost in may_have_aborted(graph.matching, rank) {
+            senders_to.entry(lost).or_default().push(rank.rank);
+        }
+    }
     let (mut blamed, mut roots) = (FxHashSet::default(), Vec::new());
     for ((mut ranks, certain), id) in lacking {
         if ranks.iter().any(|rank| blamed.contains(rank)) {
             continue;
         }
         blamed.extend(ranks.iter().copied());
-        let senders = unchecked_senders(graph, &graph.ops[id]);
+        let senders =
+            sorted(ranks.iter().filter_map(|lost| senders_to.get(lost)).flatten().copied());
         let decided = (certain || ranks.len() == 1) && senders.is_empty();
-        ranks.extend(evidence.matching.globals(senders));
+        ranks.extend(senders);
         roots.push(Root::at_op(RootKind::NoRecord, id, sorted(ranks), decided));
     }
     roots
 }
 
-/// The ranks of an op that may have made the library abort a peer without a record, by sending it
-/// too much. That takes a message whose size no third rank confirms.
-fn unchecked_senders(graph: &Graph, open: &OpenOp) -> Vec<usize> {
-    let comm = graph.matching.job.comm(open.comm);
-    let sends_to_a_lost_rank = |open: &OpenOp| {
-        let unchecked = |call: &Call| match call.kind {
-            OpKind::Send => true,
-            OpKind::Recv => false,
-            _ => comm.size == Some(2) && call.count > Some(0),
+/// The ranks without a record that the library may have aborted because this rank sent them too much.
+/// That takes a message whose size no third rank confirms, and no sign of life since.
+fn may_have_aborted(matching: &Matching, rank: &Rank) -> Vec<u32> {
+    let (mut heard, mut met, mut aborted) = (Vec::new(), FxHashSet::default(), Vec::new());
+    for op in rank.ops.iter().rev() {
+        let (member, kind) = (rank.member_of(op), op.call.kind);
+        let comm = matching.job.comm(member.comm);
+        let place = match kind.is_p2p() {
+            true => op.call.peer,
+            false => member.comm_rank.filter(|_| comm.size == Some(2)).map(|own| own ^ 1),
         };
-        open.absent_records > 0 && open.is_call(unchecked)
-    };
-    let senders = open.waiters().filter(|_| comm.aborts_on_mismatch);
-    senders.filter(|&rank| graph.waits_of(rank).any(sends_to_a_lost_rank)).collect()
+        let peer = place.and_then(|place| matching.global_rank(member.comm, place));
+        let lost = peer.filter(|&peer| matching.index_of(peer).is_none());
+        let has_finished = op.state.is_complete();
+        if has_finished && kind == OpKind::Recv {
+            heard.extend(lost.filter(|lost| !heard.contains(lost)));
+        } else if has_finished && !kind.is_p2p() && !kind.has_root() {
+            met.insert(member.comm);
+        } else if comm.aborts_on_mismatch && kind != OpKind::Recv && op.call.count > Some(0) {
+            let was_met =
+                |lost| met.iter().any(|&id| matching.job.comm(id).ranks.contains(&Some(lost)));
+            let lived_on = |&lost: &u32| has_finished && (heard.contains(&lost) || was_met(lost));
+            aborted.extend(lost.filter(|lost| !lived_on(lost)));
+        }
+    }
+    sorted(aborted)
 }
