@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use collscope_formats::export::{jsonl, perfetto, prometheus, torch};
 use collscope_formats::import::{self, Options};
-use collscope_record::layout::Header;
+use collscope_record::layout::{Header, MAGIC};
 
 const SEPARATOR: &[u8] = b"<FILE>";
 /// A record is large and nearly empty. After this mark come only its words in use, each as its
@@ -22,8 +22,14 @@ fn expand(file: &[u8]) -> Vec<u8> {
         bytes.resize(bytes.len().max(at + 8), 0);
         bytes[at..at + 8].copy_from_slice(&word[4..]);
     }
-    // A heartbeat that looks recent would be watched for a while.
-    bytes[offset_of!(Header, exited)] = 1;
+    bytes
+}
+
+/// Marks one of our own files as ended, since a heartbeat that looks recent would be watched for a while.
+fn ended(mut bytes: Vec<u8>) -> Vec<u8> {
+    if bytes.starts_with(&MAGIC) && bytes.len() >= size_of::<Header>() {
+        bytes[offset_of!(Header, exited)] = 1;
+    }
     bytes
 }
 
@@ -33,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for rank in 0..4 {
         let end = rest.windows(SEPARATOR.len()).position(|window| window == SEPARATOR);
         paths.push(folder.path().join(format!("rank_{rank}")));
-        fs::write(&paths[rank], expand(&rest[..end.unwrap_or(rest.len())])).unwrap();
+        fs::write(&paths[rank], ended(expand(&rest[..end.unwrap_or(rest.len())]))).unwrap();
         let Some(end) = end else { break };
         rest = &rest[end + SEPARATOR.len()..];
     }
