@@ -237,12 +237,15 @@ fn read(path: &Path) -> Result<Process, RecordError> {
         return Ok(Process::new(path, kind, header.get(), Vec::new()));
     }
     let mut file = RecordFile::with_header(file, &header, kind)?;
-    if file.image().is_cut_short() {
-        // A live file may have grown since it was mapped.
-        file = RecordFile::open(path)?;
+    let mut damaged = file.image().is_cut_short();
+    // A live file may grow at any moment after it was mapped, so one look that finds it whole counts.
+    for _ in 0..3 {
+        if damaged {
+            file = RecordFile::open(path)?;
+            damaged = file.image().is_cut_short();
+        }
     }
     let image = file.image();
-    let mut damaged = image.is_cut_short();
     let mut comms = Vec::new();
     for (_, body) in image.sections(Section::Comm) {
         let filled = CommHeader::over(body).is_none_or(|header| header.serial.observe() != 0);
