@@ -54,7 +54,7 @@ fn the_same_ops_cut_at_another_period_are_compared_as_whole_runs() {
     // A log line every tenth step shifts nothing, but one every eighth is read as a longer step.
     let [before, after] = [10, 8].map(|every| {
         unstated(240, |step| {
-            let log = (step % every == 0).then(|| Collective(WORLD, OpKind::Barrier, 0, 0.01));
+            let log = (step % every == 0).then_some(Collective(WORLD, OpKind::Barrier, 0, 0.01));
             [Work(10.0), allreduce(WORLD, 8)].into_iter().chain(log).collect()
         })
     });
