@@ -223,15 +223,16 @@ impl Queue {
         self.retire(ended)?;
         let succeeded = self.outcome.succeeded.load(Acquire);
         if let Some((_, error)) = self.unlaunched.get().filter(|(at, _)| *at == succeeded + 1) {
-            self.engine.abort(error.clone());
-            return Err(self.engine.cause().unwrap_or_else(|| error.clone()));
+            return Err(self.first_cause(error.clone()));
         }
         if thorough {
             let first = self.engine.waiting_on().first().map_or(0, |rank| rank + 1);
             self.outcome.waiting_on.store(first, Relaxed);
             // An error is checked before the clock, so that it is not reported as a timeout.
             if let Some(error) = self.gpu.fault() {
-                self.engine.abort(error);
+                // The GPU runs nothing more, so there is no kernel whose end to wait for.
+                self.retire(ended)?;
+                return Err(self.first_cause(error));
             }
         }
         let idle = self.pending.lock().is_empty();
@@ -243,6 +244,12 @@ impl Queue {
             self.abort(error);
         }
         Ok(())
+    }
+
+    /// Fails the communicator. A peer may have done so already, and then its cause is returned.
+    fn first_cause(&self, error: Error) -> Error {
+        self.engine.abort(error.clone());
+        self.engine.cause().unwrap_or(error)
     }
 
     fn retire(&self, ended: &mut Ended) -> Result<(), Error> {

@@ -268,6 +268,26 @@ fn a_fault_on_the_gpu_is_an_error_not_a_timeout() {
 
 #[test]
 #[cfg_attr(real_gpu, ignore = "needs the stand-in")]
+fn a_fault_on_the_gpu_ends_an_op_although_a_peer_failed_first() {
+    let _gpu = gpu();
+    let (driver, spinner) = (standin::required(), Spinner::get());
+    let job = Job::new(Backend::Cuda, 2);
+    let comms = job.connect();
+    // The kernel never starts, so it cannot be seen to wait for the failed peer.
+    let gate = spinner.block(device::stream_of(comms[0].stream().unwrap()));
+    let work = comms[0].start((), |()| Call::barrier());
+    comms[1].abort("enough");
+    driver.break_device(0, 700);
+    let error = work.wait().unwrap_err();
+    drop(comms);
+    driver.break_device(0, 0);
+    drop(gate);
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Aborted, &[1][..]), "{error}");
+    assert_eq!(results(&job)[0], [Some(WorkResult::CommError)]);
+}
+
+#[test]
+#[cfg_attr(real_gpu, ignore = "needs the stand-in")]
 fn a_driver_error_while_connecting_fails_every_rank_and_running_out_of_memory_does_not() {
     let _gpu = gpu();
     let driver = standin::required();
