@@ -45,11 +45,16 @@ pub(super) fn open_for_seeking(path: &Path) -> io::Result<File> {
     File::open(path).inspect(|file| _ = fadvise(file, 0, None, Access::Random))
 }
 
+/// Whether a file that begins with these bytes is one of ours.
+pub fn is_record(first_bytes: &[u8]) -> bool {
+    first_bytes.starts_with(&MAGIC)
+}
+
 /// Whether an open file is one of ours. It reads no more than its first page from the disk.
 pub fn is_record_file(file: &File) -> bool {
     let mut magic = [0; MAGIC.len()];
     let _ = fadvise(file, 0, None, Access::Random);
-    let is_ours = file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC;
+    let is_ours = file.read_exact_at(&mut magic, 0).is_ok() && is_record(&magic);
     if !is_ours {
         let _ = fadvise(file, 0, None, Access::Normal);
     }

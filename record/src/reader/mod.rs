@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 
 pub use copy::write_copy;
 pub use decode::{SampleReader, read_rows};
-pub use file::{RecordError, is_in_memory, is_record_file, is_unsafe_to_map};
+pub use file::{RecordError, is_in_memory, is_record, is_record_file, is_unsafe_to_map};
 pub use liveness::{judge_liveness, pid_space, process_start, unix_now_ns};
 pub use old_runs::{Retention, remove_old_runs};
 pub use runs::{Run, find_runs};
@@ -34,7 +34,6 @@ pub use sharing::holds_every_rank;
 pub use stacks::ops_begun;
 pub use survey::{CommFacts, Process};
 
-use crate::layout::MAGIC;
 use collscope_model::job::JobBuilder;
 
 /// What to read.
@@ -61,11 +60,6 @@ pub struct LoadOptions {
     pub ranks: Option<Vec<u32>>,
     /// How many threads may read. 0 means one.
     pub threads: usize,
-}
-
-/// Whether a file that begins with these bytes is one of ours.
-pub fn is_record(first_bytes: &[u8]) -> bool {
-    first_bytes.starts_with(&MAGIC)
 }
 
 /// Adds the ranks of the newest run in `files` to a job. Files that cannot be read and other runs

@@ -240,10 +240,11 @@ fn read(path: &Path) -> Result<Process, RecordError> {
     let mut damaged = file.image().is_cut_short();
     // A live file may grow at any moment after it was mapped, so one look that finds it whole counts.
     for _ in 0..3 {
-        if damaged {
-            file = RecordFile::open(path)?;
-            damaged = file.image().is_cut_short();
+        if !damaged {
+            break;
         }
+        file = RecordFile::open(path)?;
+        damaged = file.image().is_cut_short();
     }
     let image = file.image();
     let mut comms = Vec::new();
