@@ -39,6 +39,17 @@ fn line_of(job: &Job) -> String {
 }
 
 #[test]
+fn a_long_error_keeps_its_beginning() {
+    let whole = line_of(&job(1));
+    let message = "cuStreamQuery failed with CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access";
+    let mut read = JobBuilder::default();
+    let line = whole.replace(" op=", &format!(" error={} op=", message.replace(' ', "%20")));
+    Position::parse(&line).unwrap().add_to(&mut read);
+    let line = line_of(&read.finish());
+    assert!(line.contains(&format!(" error={} ", message[..64].replace(' ', "%20"))), "{line}");
+}
+
+#[test]
 fn a_line_gives_back_the_rank_whatever_surrounds_it() {
     let job = job(1);
     let line = line_of(&job);

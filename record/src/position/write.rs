@@ -126,7 +126,9 @@ fn communicator(job: &Job, rank: &Rank, index: usize) -> (String, bool) {
         peers.map_or("unknown".into(), |all| Vec::from_iter(all.iter().map(counts)).join(","));
     words.maybe("p2p", Some(peers).filter(|peers| !peers.is_empty()));
     words.flag("closed", member.closed);
-    words.text("error", member.error.as_deref());
+    // A message says what happened first, and its details last.
+    let error = member.error.as_ref().map(|it| String::from_iter(it.chars().take(MOST_CHARS)));
+    words.text("error", error.as_deref());
     words.maybe("unrecorded", Some(member.unrecorded).filter(|&ops| ops > 0));
     let hides_ops = ops.iter().any(|op| !op.state.is_complete() && !is_listed(op));
     words.flag("more_ops", hides_ops || !member.all_unfinished_listed);
