@@ -195,6 +195,22 @@ def lammps(setup: Setup) -> None:
     assert any("forward_comm" in (site["function"] or "") for site in run.report["call_sites"])
 
 
+def exported_call_log(setup: Setup) -> None:
+    """LAMMPS's calls, exported and read again, give the profile that its records give."""
+
+    def sites(path: str) -> Counter[tuple[str, str, str]]:
+        counted: Counter[tuple[str, str, str]] = Counter()
+        for site in json.loads(output([setup.collscope, "report", "--json", path]))["call_sites"]:
+            counted[site["op"], site["file"], site["function"]] += site["ops"]
+        return counted
+
+    job = setup.launch(2, "lmp", "-in", MELT, "-log", "none")
+    output(["env", "COLLSCOPE_CALL_LOG=true", setup.collscope, "run", "--out", "job", "--", *job])
+    output([setup.collscope, "export", "job", "--format", "jsonl", "--out", "calls.jsonl"])
+    recorded, exported = sites("job"), sites("calls.jsonl")
+    assert recorded and exported == recorded, (recorded - exported, exported - recorded)
+
+
 def hpcc(setup: Setup) -> None:
     small = HPCC_INPUT.read_text().replace("1000         Ns", "200          Ns")
     Path("hpccinf.txt").write_text(small.replace("2            Ps", "1            Ps"))
@@ -207,7 +223,7 @@ def hpcc(setup: Setup) -> None:
 
 
 CHECKS: list[Callable[[Setup], None]] = [every_call, exceptions, fortran, mpi4py, missed_collective]
-WITH_OPEN_MPI: list[Callable[[Setup], None]] = [lammps, hpcc, other_programs]
+WITH_OPEN_MPI: list[Callable[[Setup], None]] = [lammps, exported_call_log, hpcc, other_programs]
 
 
 def main() -> None:
