@@ -1,7 +1,7 @@
 //! When each op was open on the common time line, and whose arrival it needed.
 
 use collscope_model::OpKind;
-use collscope_model::job::{Call, History, OpRecord, Rank};
+use collscope_model::job::{History, OpRecord, Rank};
 
 use super::clocks::Clocks;
 use super::kinds::CallKinds;
@@ -202,7 +202,7 @@ impl<'a> Arrivals<'a> {
         let mut any_end = f64::MIN;
         for index in first_unbroken(record)..last.map_or(0, |last| last + 1) {
             let op = &record.ops[index];
-            let is_setup = matches!(op.call.own_name(), Some(Call::INIT | Call::FINALIZE));
+            let is_setup = op.call.is_init_or_finalize();
             let Some(begin) = op.begin.or(op.started).filter(|_| !is_setup).map(at) else {
                 continue;
             };

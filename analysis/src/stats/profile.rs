@@ -93,10 +93,16 @@ pub fn op_bytes(comm: &Comm, op: &OpRecord) -> Option<u64> {
     }
 }
 
-/// Counts a rank's ops on the communicators for which its source keeps no totals.
+/// A rank's ops on the communicators for which its source keeps no totals.
+pub(super) fn ops_without_totals(rank: &Rank) -> impl Iterator<Item = &OpRecord> {
+    let has_totals = |op: &OpRecord| !rank.member_of(op).rows.is_empty();
+    rank.ops.iter().filter(move |op| !has_totals(op) && !op.call.is_init_or_finalize())
+}
+
+/// Counts those ops.
 fn count_ops(job: &Job, rank: &Rank) -> FxHashMap<(CommId, Kind), (Totals, Vec<Timed>)> {
     let mut counted: FxHashMap<_, (Totals, Vec<Timed>)> = FxHashMap::default();
-    for op in rank.ops.iter().filter(|op| rank.member_of(op).rows.is_empty()) {
+    for op in ops_without_totals(rank) {
         let comm = rank.member_of(op).comm;
         let bytes = op_bytes(job.comm(comm), op);
         let kind =

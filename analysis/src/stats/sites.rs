@@ -6,6 +6,8 @@ use collscope_model::job::{Call, Frame, Member};
 use collscope_model::{Job, OpKind};
 use rustc_hash::FxHashMap;
 
+use super::profile::ops_without_totals;
+
 /// The ops of one kind and algorithm that were called in one place.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SiteCost {
@@ -50,7 +52,7 @@ pub fn call_sites(job: &Job) -> Vec<SiteCost> {
             }
         }
         // An imported source has no totals, only its ops.
-        for op in rank.ops.iter().filter(|op| rank.member_of(op).rows.is_empty()) {
+        for op in ops_without_totals(rank) {
             let running = op.running_ns();
             let counted = [1, running.is_some().into(), running.unwrap_or(0)];
             add(sums.entry(key(&op.call)).or_default(), counted);

@@ -166,6 +166,25 @@ fn imported_ops_are_counted_and_timed_where_the_source_measured() {
 }
 
 #[test]
+fn init_and_finalize_are_no_part_of_a_profile_that_is_counted_from_ops() {
+    let mut job = JobBuilder::default();
+    let mut rank = Rank::new(0, Source::JsonLines);
+    rank.members.push(Member::new(job.comm("mpi", "0"), Some(0), History::Whole));
+    let op = |(name, ns): (&str, u64)| {
+        let call = Arc::new(Call { name: Some(name.into()), ..Call::new(OpKind::Other) });
+        let (begin, end) = (Time::from_unix_ns(100), Time::from_unix_ns(100 + ns));
+        OpRecord { begin, end, ..OpRecord::new(call, 0, 0, OpState::Ended(WorkResult::Success)) }
+    };
+    rank.ops = [(Call::INIT, 9000), ("scan", 70), (Call::FINALIZE, 500)].map(op).into();
+    job.add_rank(rank);
+    let job = job.finish();
+
+    assert_eq!((profile(&job).totals.ops, profile(&job).estimated_ns), (1, 70.0));
+    let sites = Vec::from_iter(call_sites(&job).iter().map(|site| (site.ops, site.running_ns)));
+    assert_eq!(sites, [(1, 70)]);
+}
+
+#[test]
 fn many_communicators_of_one_name_are_folded_and_a_few_are_not() {
     let shape = |ranks| {
         let job = job(2, 1, vec![vec![row(OpKind::AllReduce, 8, 5, &[10])]; ranks]);

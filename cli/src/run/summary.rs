@@ -148,6 +148,7 @@ fn profile(job: &Job) -> String {
     }
     let sites = sites::rows(&view, ROWS);
     let lines = match sites.is_empty() {
+        true if view.profile.rows.is_empty() => Vec::new(),
         true => costliest_rows(&view),
         false => table::lines(&sites::COLUMNS, &sites, WIDTH),
     };

@@ -210,6 +210,11 @@ impl Call {
         self.name.as_deref().filter(|_| self.kind == OpKind::Other)
     }
 
+    /// Whether it starts or ends the library. Such a call is no part of a profile or a step.
+    pub fn is_init_or_finalize(&self) -> bool {
+        matches!(self.own_name(), Some(Self::INIT | Self::FINALIZE))
+    }
+
     /// The bytes of its larger buffer on a communicator of this size.
     pub fn bytes(&self, ranks: u32) -> Option<u64> {
         match self.kind {
