@@ -35,7 +35,7 @@ pub(crate) fn headline(comparison: &Comparison, threshold: f64) -> (&'static str
         false => "unchanged",
     };
     let [before, after] = comparison.times.map(|time| text::duration(time.ns as u64));
-    let what = if comparison.per_step { "a step takes" } else { "the run takes" };
+    let what = if comparison.per_step { "the mean step takes" } else { "the run takes" };
     let noise = comparison.noise.map_or("unknown".into(), |noise| format!("{:.1}%", 100.0 * noise));
     let (change, threshold) = (100.0 * (ratio - 1.0), (1e4 * threshold).round() / 100.0);
     let figures = format!("{change:+.1}%; noise {noise}, threshold {threshold}%");

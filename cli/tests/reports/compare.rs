@@ -25,7 +25,7 @@ fn the_exit_code_gates_on_the_threshold_and_moved_lines_still_pair_up() {
     write_run(&folder, "new", 95, Some(12));
     let [text, _] = ended(&mut collscope(&folder, "compare old new --html page.html"), 1);
     assert!(
-        text.starts_with("regressed: a step takes 22.0 ms instead of 20.0 ms (+10.0%"),
+        text.starts_with("regressed: the mean step takes 22.0 ms instead of 20.0 ms (+10.0%"),
         "{text}"
     );
     assert!(
