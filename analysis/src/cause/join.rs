@@ -26,7 +26,7 @@ const ANY: &[Verdict] = &[Mismatch, Deadlock, MissingRank, StalledRank, DeadRank
 fn row(found: &Explanation<'_>) -> (Verdict, &'static [Verdict]) {
     let is_named = !found.culprits.is_empty();
     let lead = found.evidence[0];
-    let is_sent = matches!(lead.kind, ObservationKind::Signal(1 | 2 | 9 | 15));
+    let is_sent = is_sent(found);
     let is_own_error = lead.kind.is_error() && lead.raised_at.is_some();
     match found.basis {
         Basis::Failed if is_named && is_own_error => (DeadRank, &[]),
@@ -47,9 +47,16 @@ fn row(found: &Explanation<'_>) -> (Verdict, &'static [Verdict]) {
     }
 }
 
+/// Whether it is a signal that comes from another process.
+fn is_sent(found: &Explanation<'_>) -> bool {
+    matches!(found.evidence[0].kind, ObservationKind::Signal(1 | 2 | 9 | 15))
+}
+
 /// Joins what was observed to the findings about the ops, of which the first gives the verdict.
+/// `predates_stop`: that finding is a death or a freeze which the job's being stopped cannot explain.
 pub(crate) fn join(
     job: &Job,
+    predates_stop: bool,
     awaited_and_idle: impl FnOnce() -> Vec<u32>,
     causes: &mut Vec<Finding>,
     notes: &mut Vec<Finding>,
@@ -69,12 +76,16 @@ pub(crate) fn join(
     if verdict == Mismatch && calls_differ && found.basis == Basis::Failed {
         return Some(support(&found, verdict, &mut causes[0]));
     }
+    let is_stop = found.basis == Basis::Stopped || is_sent(&found);
+    let is_own_end = !found.culprits.is_empty() && found.culprits == causes[0].culprits;
+    if predates_stop && (found.basis == Basis::Silence || is_stop && !is_own_end) {
+        return Some(support(&found, verdict, &mut causes[0]));
+    }
     let (own_verdict, outranking) = row(&found);
     // A rank that was killed is dead, however its absence looks to the ops.
     let is_why_missing = verdict == MissingRank
         && found.evidence[0].kind == ObservationKind::Signal(9)
-        && !found.culprits.is_empty()
-        && found.culprits == causes[0].culprits;
+        && is_own_end;
     if outranking.contains(&verdict) && !is_why_missing && is_credible(job, &causes[0], &found) {
         return Some(support(&found, verdict, &mut causes[0]));
     }

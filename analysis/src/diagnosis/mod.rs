@@ -33,7 +33,7 @@ use bounds::Bounds;
 use graph::{Evidence, Graph};
 use roots::{RootKind, Subject};
 use table::Conclusion;
-use timeline::{Timeline, View};
+use timeline::{LONGEST_GRACE, Timeline, View};
 
 /// Says what became of a job, and who is to blame.
 pub fn diagnose(job: &Job) -> Diagnosis {
@@ -125,8 +125,10 @@ fn report<'a>(
     if recorded {
         notes.extend(wording::remarks(graph, &causes));
     }
+    let predates_stop = hung && conclusions.first().is_some_and(|it| predates_stop(graph, it));
+    let awaited = || graph.awaited_and_idle();
     let cause = recorded
-        .then(|| cause::join(matching.job, || graph.awaited_and_idle(), &mut causes, &mut notes))
+        .then(|| cause::join(matching.job, predates_stop, awaited, &mut causes, &mut notes))
         .flatten();
     let timing = timing.unwrap_or_default();
     let (slowdown, savings) = (timing.slowdown, timing.savings(matching));
@@ -140,6 +142,18 @@ fn report<'a>(
         onset_step,
         savings,
         ..Diagnosis::new(matching.job, causes, notes)
+    }
+}
+
+/// Whether ranks froze or died too early for a launcher that was stopping the job to have done it.
+fn predates_stop(graph: &Graph, found: &Conclusion) -> bool {
+    let timeline = graph.timeline;
+    let as_of = |&rank: &u32| timeline.as_of(graph.matching.index_of(rank)?);
+    let outlived_by = || Some(timeline.end? - found.culprits.iter().filter_map(as_of).max()?);
+    match found.root.kind {
+        RootKind::Froze => true,
+        RootKind::Died => outlived_by() > Some(LONGEST_GRACE),
+        _ => false,
     }
 }
 

@@ -46,6 +46,7 @@ const fn row(tier: u8, kind: RootKind, verdict: Verdict, blame: Blame) -> Row {
 /// Within a tier, findings come in this order.
 #[rustfmt::skip]
 const TABLE: &[Row] = &[
+    row(0,      Kind::Froze,                 DeadRank,     Direct),
     row(0,      Kind::CrossedOrder,          Deadlock,     Majority),
     row(PROVEN, Kind::CallsDiffer,           Mismatch,     Majority),
     row(PROVEN, Kind::Died,                  DeadRank,     Direct),
@@ -201,7 +202,7 @@ impl Aftermath {
     fn includes(&self, found: &Conclusion) -> bool {
         let involved = found.culprits.iter().any(|rank| self.ranks.has(*rank));
         match found.root.subject {
-            Subject::Calls(_) => false,
+            Subject::Calls(_) | Subject::Freezes(_) => false,
             Subject::Cycle(_) => self.is_real(),
             Subject::Op(_) => self.is_real() && (involved || found.culprits.is_empty()),
         }

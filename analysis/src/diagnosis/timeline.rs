@@ -15,6 +15,8 @@ const ENDED_PATIENCE: i64 = 250 * MILLISECOND;
 pub const HEARTBEAT_SLACK: i64 = 150 * MILLISECOND;
 /// A snapshot taken this long into a wait is current, however long the wait goes on.
 pub const SNAPSHOT_HORIZON: i64 = 30 * SECOND;
+/// How long a launcher may take to end a job. Slurm and Kubernetes send SIGKILL after 30 s.
+pub const LONGEST_GRACE: i64 = 35 * SECOND;
 
 /// What decides whether an op finished.
 #[derive(Clone, Copy, PartialEq, Eq)]

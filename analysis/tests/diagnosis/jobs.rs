@@ -133,6 +133,9 @@ impl Script {
         };
         record.host = Some(format!("far{rank}").into());
         shift(&mut record.as_of);
+        let (mut from, mut until) = record.frozen.unzip();
+        [&mut from, &mut until].into_iter().for_each(shift);
+        record.frozen = from.zip(until);
         for op in &mut record.ops {
             [&mut op.begin, &mut op.started, &mut op.end].into_iter().for_each(shift);
         }

@@ -7,7 +7,7 @@ use collscope_model::{OpKind, WorkResult};
 use crate::jobs::*;
 
 /// Four ranks that finished ten ops by 100 ms.
-fn started() -> Script {
+pub fn started() -> Script {
     let mut job = Script::new(4);
     for (op, rank) in (0..10).flat_map(|op| (0..4).map(move |rank| (f64::from(op), rank))) {
         job.timed(rank, DONE, 10.0 * op + 9.0, Some(10.0 * op + 10.0));
@@ -17,7 +17,12 @@ fn started() -> Script {
 
 /// Checks the answer on one clock, and again with each rank's minutes from the others'.
 #[track_caller]
-fn on_any_clocks(mut job: Script, verdict: Verdict, culprits: &[u32], suspects: &[u32]) -> String {
+pub fn on_any_clocks(
+    mut job: Script,
+    verdict: Verdict,
+    culprits: &[u32],
+    suspects: &[u32],
+) -> String {
     let text = job.expect(verdict, culprits, suspects);
     [(0, 300), (1, 0), (2, 120), (3, 7)].into_iter().for_each(|(rank, by)| job.skew(rank, by));
     job.expect(verdict, culprits, suspects);

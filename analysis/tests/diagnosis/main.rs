@@ -2,6 +2,7 @@
 
 mod calls;
 mod failures;
+mod frozen;
 mod jobs;
 mod liveness;
 mod lost_evidence;

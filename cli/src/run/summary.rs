@@ -95,8 +95,11 @@ fn fault(folder: &Folder, job: &Job, ending: &Ending) -> Option<Diagnosis> {
     let had_waited = ending.interrupted.is_none_or(|signalled| {
         let op = |rank, op: usize| job.rank(rank)?.ops.get(op);
         let ops = diagnosis.stuck.iter().filter_map(|stuck| op(stuck.rank, stuck.op));
-        let mut waits = ops.filter_map(|op| op.started.or(op.begin));
-        waits.any(|since| Duration::from_nanos(signalled.since(since)) >= LONG_WAIT)
+        let waits = ops.filter_map(|op| op.started.or(op.begin));
+        // A frozen rank that the launcher woke has let the others out of their ops.
+        let freezes = diagnosis.culprits.iter().filter_map(|&rank| job.rank(rank)?.frozen);
+        let woken = freezes.filter(|&(_, until)| until >= signalled).map(|(from, _)| from);
+        waits.chain(woken).any(|since| Duration::from_nanos(signalled.since(since)) >= LONG_WAIT)
     });
     // A launcher stops the other ranks when one has failed.
     let failed_first = diagnosis.cause.is_some() && !diagnosis.culprits.is_empty();

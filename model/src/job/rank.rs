@@ -168,6 +168,8 @@ pub struct Rank {
     /// The last moment at which the record is known to have been current, on its own clock:
     /// the last heartbeat, or when the snapshot or dump was taken.
     pub as_of: Option<Time>,
+    /// The last stretch in which its heartbeat stopped and then went on, on its own clock.
+    pub frozen: Option<(Time, Time)>,
     /// The rank may have issued or finished ops after `as_of` that the record lacks: a periodic
     /// snapshot, a dump taken on request, a log that was cut off.
     pub may_be_stale: bool,
@@ -203,6 +205,7 @@ impl Rank {
             liveness: Liveness::Unknown,
             since: None,
             as_of: None,
+            frozen: None,
             may_be_stale: false,
             damage: None,
             all_comms_listed: false,

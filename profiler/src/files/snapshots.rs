@@ -1,6 +1,7 @@
 //! Snapshots, which stand in for the mapped record on a network file system.
 
 use std::fs::File;
+use std::io;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use collscope_record::layout::{FileKind, Header};
+use collscope_record::layout::{FileKind, Header, Wire};
 use collscope_record::reader::unix_now_ns;
 use parking_lot::Mutex;
 
@@ -124,15 +125,26 @@ impl Files {
             || self.recorder.call_log.as_ref().is_some_and(|log| !log.is_mapped())
     }
 
+    /// A freeze goes with it, since a rank that has just woken may not live to its next snapshot.
+    fn write_heartbeat(&self, file: &File, now: u64) -> io::Result<()> {
+        let store = &self.recorder.store;
+        store.beat(now);
+        let write = |at: usize, word: u64| file.write_all_at(&word.to_le_bytes(), at as u64);
+        if store.header().frozen_until.get() != 0 {
+            write(offset_of!(Header, frozen_from), store.header().frozen_from.get())?;
+            write(offset_of!(Header, frozen_until), store.header().frozen_until.get())?;
+        }
+        write(offset_of!(Header, heartbeat), now)?;
+        file.sync_data()
+    }
+
     /// Writes the heartbeat. It has its own thread, so that a rank whose dump is slow does not look dead.
     pub fn beat(&self, closing: &AtomicBool) {
         while !closing.load(Acquire) {
             let (now, file) = (unix_now_ns(), self.snapshots.file.lock().clone());
             let period = file.as_ref().map_or_else(|| self.heartbeat_period(), |file| file.1);
             if let Some((file, _)) = file {
-                let written =
-                    file.write_all_at(&now.to_le_bytes(), offset_of!(Header, heartbeat) as u64);
-                let _ = written.and_then(|()| file.sync_data());
+                let _ = self.write_heartbeat(&file, now);
             }
             if let Some(log) = self.recorder.call_log.as_ref().filter(|log| !log.is_mapped()) {
                 log.beat(now, period.as_nanos() as u64);

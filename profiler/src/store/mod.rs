@@ -6,6 +6,7 @@
 
 pub(crate) mod call_log;
 pub(crate) mod disk;
+mod freeze;
 mod inherit;
 mod mapped;
 mod pages;
@@ -26,6 +27,7 @@ use collscope_record::layout::{
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::{Mutex, RwLock};
 
+use self::freeze::LastBeat;
 use self::mapped::MappedFile;
 pub(crate) use self::mapped::Tampering;
 use self::pages::Pages;
@@ -68,6 +70,7 @@ pub(crate) struct Store {
     words: &'static [AtomicU64],
     space: SpinLock<Space>,
     retired: Mutex<Retired>,
+    last_beat: SpinLock<LastBeat>,
     /// Shared while the record is copied, since a copy must not see totals on their way to an heir.
     pub copying: RwLock<()>,
     /// Reading a hole of its file takes room, as on tmpfs.
@@ -99,7 +102,9 @@ impl Store {
     fn new(words: &'static [AtomicU64], memory: Memory) -> Self {
         let space = SpinLock::new(Space { used: HEADER_WORDS, free: [0; 3] });
         let (retired, copying) = Default::default();
-        let store = Self { words, space, retired, copying, holes_cost_to_read: false, memory };
+        let last_beat = SpinLock::new(LastBeat::default());
+        let store =
+            Self { words, space, retired, last_beat, copying, holes_cost_to_read: false, memory };
         store.header().used.set(HEADER_WORDS as u64);
         store
     }
@@ -125,6 +130,7 @@ impl Store {
 
     /// Writes the heartbeat.
     pub fn beat(&self, unix_ns: u64) {
+        self.last_beat.lock().advance(self.header(), unix_ns);
         match self.pages() {
             Some(pages) => pages.file.beat(unix_ns),
             None => self.header().heartbeat.publish(unix_ns),

@@ -58,6 +58,28 @@ fn a_killed_or_stopped_rank_shows_the_op_in_flight() {
 }
 
 #[test]
+fn a_rank_that_runs_again_shows_for_how_long_it_was_frozen() {
+    for mode in ["mapped", "snapshot"] {
+        let dir = folder();
+        let child = Child::start("stuck", dir.path(), &[("COLLSCOPE_RECORD_MODE", mode)]);
+        let started = only_rank(dir.path()).as_of;
+        wait_until("it has a heartbeat", || only_rank(dir.path()).as_of > started);
+        child.signal(libc::SIGSTOP);
+        wait_until("it reads as frozen", || only_rank(dir.path()).liveness == Liveness::Silent);
+        let stopped = only_rank(dir.path()).as_of;
+        std::thread::sleep(std::time::Duration::from_millis(700));
+        child.signal(libc::SIGCONT);
+        wait_until("it shows the freeze", || {
+            let frozen = only_rank(dir.path()).frozen;
+            frozen.is_some_and(|(from, until)| {
+                Some(until) > stopped && until.since(from) > 600_000_000
+            })
+        });
+        child.kill();
+    }
+}
+
+#[test]
 fn a_rank_killed_at_once_has_its_place_in_its_snapshot() {
     let dir = folder();
     Child::start("idle", dir.path(), &[("COLLSCOPE_RECORD_MODE", "snapshot"), ("PLACE", "3")])

@@ -81,7 +81,11 @@ pub struct Header {
     pub comms_replaced: AtomicU64,
     /// In a call log: the calls that came after it could no longer grow.
     pub calls_lost: AtomicU64,
-    reserved: [AtomicU64; 42],
+    /// When the last long gap between two heartbeats began, if there was one.
+    pub frozen_from: AtomicU64,
+    /// When it ended.
+    pub frozen_until: AtomicU64,
+    reserved: [AtomicU64; 40],
     /// The host's name.
     pub host: Text<32>,
     /// The run's id.

@@ -154,6 +154,8 @@ impl Outline {
         rank.liveness = latest.liveness;
         rank.since = own().map(|process| process.start_ns).min().and_then(Time::from_unix_ns);
         rank.as_of = Time::from_unix_ns(latest.as_of_ns);
+        let [from, until] = latest.frozen_ns.map(Time::from_unix_ns);
+        rank.frozen = from.zip(until).filter(|(from, until)| from < until);
         rank.may_be_stale = own().any(|process| {
             matches!(process.kind, FileKind::Snapshot | FileKind::Dump)
                 && process.liveness != Liveness::Exited

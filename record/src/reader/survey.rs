@@ -103,6 +103,8 @@ pub struct Process {
     pub(super) launcher_size: Option<u32>,
     pub(super) heartbeat_ns: u64,
     pub(super) heartbeat_period_ns: u64,
+    /// The start and the end of its last freeze.
+    pub(super) frozen_ns: [u64; 2],
     pub(super) comms_left_out: u64,
     pub(super) damage: Option<Damage>,
 }
@@ -138,6 +140,7 @@ impl Process {
             launcher_size: rank(header.launcher_size.get()),
             heartbeat_ns: header.heartbeat.get(),
             heartbeat_period_ns: header.heartbeat_period.get(),
+            frozen_ns: [header.frozen_from.get(), header.frozen_until.get()],
             comms_left_out: header.comms_left_out.get(),
             damage: None,
         }

@@ -8,13 +8,14 @@ mod crossed;
 mod cycles;
 mod dead;
 mod exchange;
+mod frozen;
 mod ops;
 mod root;
 mod shift;
 
 pub use clue::Clue;
 pub use crossed::{crossed_order, may_be_crossed};
-pub use root::{Difference, Disagreement, Link, Root, RootKind, Subject};
+pub use root::{Difference, Disagreement, Freeze, Link, Root, RootKind, Subject};
 pub use shift::Shift;
 
 use super::graph::{Graph, Role};
@@ -25,6 +26,7 @@ pub fn find<'a>(graph: &Graph<'_, 'a>) -> Vec<Root<'a>> {
     roots.extend(dead::find(graph));
     roots.extend(absent::find(graph));
     if graph.is_recorded() {
+        roots.extend(frozen::find(graph));
         roots.extend(ops::find(graph));
     }
     roots.extend(cycles::find(graph, explained(graph, &roots)));

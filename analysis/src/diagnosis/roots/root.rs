@@ -1,8 +1,9 @@
 //! A place where the waits end, and the ranks that it points to.
 
-use collscope_model::job::OpRecord;
+use collscope_model::job::{OpRecord, Time};
 
 use super::shift::Shift;
+use crate::clocks::nanoseconds;
 use crate::finding::Assumption;
 use crate::matching::Argument;
 
@@ -21,6 +22,8 @@ pub enum RootKind {
     CallsDifferSilently,
     /// Heartbeats stopped before the others' wait became a hang.
     Died,
+    /// Heartbeats stopped while other ranks ran, and went on only as the job was ended.
+    Froze,
     /// The library's errors name a rank whose heartbeat stopped.
     DiedNamed,
     /// A heartbeat stopped too shortly before the trouble to show which came first.
@@ -102,6 +105,25 @@ pub struct Disagreement<'a> {
     pub completed: bool,
 }
 
+/// A stretch in which a rank's process did not run, on its own clock.
+#[derive(Clone, Copy)]
+pub struct Freeze {
+    pub rank: usize,
+    pub from: Time,
+    pub until: Time,
+}
+
+impl Freeze {
+    pub fn length(&self) -> i64 {
+        nanoseconds(self.until) - nanoseconds(self.from)
+    }
+
+    /// Whether a time is before it rather than after. Its edges are known only to a heartbeat.
+    pub fn follows(&self, time: Time) -> bool {
+        nanoseconds(time) < nanoseconds(self.from) + self.length() / 2
+    }
+}
+
 /// What a root is about.
 pub enum Subject<'a> {
     /// An op of the graph.
@@ -109,6 +131,8 @@ pub enum Subject<'a> {
     /// A cycle, from its smallest link on.
     Cycle(Vec<Link>),
     Calls(Disagreement<'a>),
+    /// Never empty.
+    Freezes(Vec<Freeze>),
 }
 
 pub struct Root<'a> {

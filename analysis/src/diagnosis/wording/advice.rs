@@ -26,6 +26,11 @@ pub fn next_action(graph: &Graph, found: &Conclusion) -> Option<String> {
             "find the branch or the loop bound that lets only some ranks reach this call".to_owned()
         }
         (_, Kind::Dropped) => format!("find the early return or error on {who} that drops the op"),
+        (_, Kind::Froze) => {
+            format!(
+                "find what stopped {who}: a signal, a debugger, a paused container, or swapping"
+            )
+        }
         (_, Kind::NoProgress) => {
             format!("see what {who} does between posting the op and waiting for it")
         }

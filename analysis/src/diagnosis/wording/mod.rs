@@ -3,6 +3,7 @@
 mod advice;
 mod calls;
 mod cycle;
+mod frozen;
 mod hang;
 mod lines;
 mod remarks;
@@ -29,8 +30,10 @@ pub fn finding<'a>(graph: &Graph<'_, 'a>, found: &Conclusion<'a>) -> Finding {
         Subject::Op(id) => hang::describe(graph, found, &graph.ops[*id]),
         Subject::Cycle(links) => cycle::describe(graph, found, links),
         Subject::Calls(calls) => calls::describe(matching, root, calls),
+        Subject::Freezes(freezes) => frozen::describe(graph, root, freezes),
     };
-    let is_vote = !matches!(root.subject, Subject::Op(_)) && root.kind != RootKind::LooseCycle;
+    let is_vote = matches!(root.subject, Subject::Cycle(_) | Subject::Calls(_))
+        && root.kind != RootKind::LooseCycle;
     if found.tie_broken {
         let who = words::who(matching, &lines::records(matching, &found.culprits));
         let is = words::is(found.culprits.len());
@@ -55,15 +58,21 @@ fn place<'a>(graph: &Graph<'_, 'a>, finding: &mut Finding, subject: &Subject<'a>
     let matching = graph.matching;
     let of_op = |op: &OpenOp<'a>| {
         let starts = op.ops().filter_map(|(rank, op)| graph.timeline.wait_start(rank, op));
-        (matching.job.comm(op.comm), op.sample, starts.min())
+        (Some(matching.job.comm(op.comm)), op.sample, starts.min())
     };
     let (comm, sample, began) = match subject {
         Subject::Op(id) => of_op(&graph.ops[*id]),
         Subject::Cycle(links) => of_op(&graph.ops[links[0].inside]),
-        Subject::Calls(calls) => (matching.comm_of(calls.sequence), Some(calls.sample), None),
+        Subject::Calls(calls) => (Some(matching.comm_of(calls.sequence)), Some(calls.sample), None),
+        Subject::Freezes(freezes) => {
+            let (first, record) = (&freezes[0], matching.rank(freezes[0].rank));
+            let op = frozen::last_op(record, first);
+            let comm = op.map(|op| matching.job.comm(record.member_of(op).comm));
+            (comm, op.map(|op| (first.rank, op)), Some(first.from))
+        }
     };
-    finding.comm = Some(comm.id.to_string());
-    finding.comm_name = comm.name.as_deref().map(str::to_owned);
+    finding.comm = comm.map(|comm| comm.id.to_string());
+    finding.comm_name = comm.and_then(|comm| comm.name.as_deref()).map(str::to_owned);
     finding.seq = sample.map(|(rank, op)| matching.rank(rank).number_of(op));
     finding.step = sample.and_then(|(_, op)| op.step);
     let began = began.or(sample.and_then(|(_, op)| op.begin));
