@@ -86,6 +86,16 @@ static void extra_call(void) {
     if (rank == FAULTY) allreduce(WORLD, 8);
 }
 
+// Whatever ends the job wakes the rank first, and the others may then get through this op.
+static void frozen(void) {
+    ready();
+    if (rank == FAULTY) {
+        usleep(100 * 1000);
+        raise(SIGSTOP);
+    }
+    for (;;) allreduce(WORLD, 8);
+}
+
 static void killed(void) {
     ready();
     if (rank == FAULTY) {
@@ -257,7 +267,7 @@ static const struct {
     JOB(finalize_early), JOB(extra_call),      JOB(killed),        JOB(other_op),        JOB(other_root),
     JOB(crossed_order),  JOB(short_receive),   JOB(other_tag),     JOB(both_send_first), JOB(wildcard_deadlock),
     JOB(wildcard_stop),  JOB(probe_stop),      JOB(waitany_stop),  JOB(polling_stop),    JOB(never_waits),
-    JOB(legal),
+    JOB(frozen),         JOB(legal),
 };
 
 int main(int argc, char **argv) {

@@ -40,6 +40,7 @@ CASES = [
     Case("finalize_early", "missing_rank", says="rank 2 is in finalize"),
     Case("extra_call", "mismatch", says="extra call"),
     Case("killed", "dead_rank", says=""),
+    Case("frozen", "dead_rank", says="froze"),
     Case("other_op", "mismatch", says="nonblocking allreduce"),
     Case("other_root", "mismatch", says="root rank 1"),
     Case("crossed_order", "deadlock"),

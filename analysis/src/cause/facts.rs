@@ -145,6 +145,13 @@ impl<'a> Facts<'a> {
         })
     }
 
+    /// Whether a watchdog had warned before a fact of a timeout that the rank's record still shows.
+    pub fn had_timed_out(&self, before: &Fact<'a>) -> bool {
+        let stands = |rank: u32| self.recorded_failure(rank) == Some(Timeout);
+        let mut warnings = self.all.iter().filter(|fact| fact.kind == Timeout);
+        warnings.any(|fact| fact.precedes(before) && fact.rank.is_some_and(stands))
+    }
+
     /// How a rank first showed that it was waiting for another.
     pub fn first_wait(&self, rank: u32) -> Option<ObservationKind> {
         let logged = self.of_rank(rank).iter().find(|fact| fact.is_wait()).map(|fact| fact.kind);

@@ -81,7 +81,7 @@ fn scheduler<'a>(facts: &Facts<'a>) -> Option<Explanation<'a>> {
     let first = facts.of_kind(Scheduler).next()?;
     let had_hung =
         facts.of_kind(Timeout).chain(facts.of_kind(LinkError)).any(|fact| fact.precedes(first));
-    (!had_hung).then(|| {
+    (!had_hung && !facts.had_timed_out(first)).then(|| {
         Explanation::new(Basis::Stopped, CauseKind::Scheduler, lines(facts.of_kind(Scheduler)))
     })
 }
@@ -188,7 +188,7 @@ fn cancelled<'a>(facts: &Facts<'a>) -> Option<Explanation<'a>> {
         .all
         .iter()
         .any(|fact| (fact.is_wait() || fact.kind.is_ending()) && fact.precedes(first));
-    (!had_failed).then(|| {
+    (!had_failed && !facts.had_timed_out(first)).then(|| {
         Explanation::new(Basis::Stopped, CauseKind::Signal, lines(facts.of_kind(Cancelled)))
     })
 }

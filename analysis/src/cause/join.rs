@@ -65,8 +65,12 @@ pub(crate) fn join(
     let went_well = matches!(verdict, Healthy | Running | Straggler);
     let Some(found) = explain(job).filter(|found| !went_well || is_certain(found)) else {
         if job.records() == 0 && !has_own_records(job) && !job.observations().is_empty() {
-            causes[0] =
-                Finding::new(Inconclusive, "the log shows no failure and no collective".into());
+            let timed_out = job.observations().iter().any(|it| it.kind == ObservationKind::Timeout);
+            let summary = match timed_out {
+                true => "the log warns of timeouts, but does not show where the other ranks were",
+                false => "the log shows no failure and no collective",
+            };
+            causes[0] = Finding::new(Inconclusive, summary.into());
             causes[0].next_action = Some(wording::RECORD_NEXT_TIME.into());
         }
         return None;

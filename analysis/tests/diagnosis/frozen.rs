@@ -1,7 +1,7 @@
 //! A frozen rank that the launcher wakes with SIGCONT before it ends the job.
 
-use collscope_analysis::diagnosis::Verdict;
-use collscope_model::job::{Liveness, OpState};
+use collscope_analysis::diagnosis::{Diagnosis, Verdict, diagnose};
+use collscope_model::job::{Liveness, Observation, ObservationKind, OpState, Outcome};
 
 use crate::jobs::*;
 use crate::liveness::{on_any_clocks, started};
@@ -102,4 +102,39 @@ fn a_rank_that_dies_soon_after_another_has_woken_makes_both_suspects() {
     freeze(&mut job, 1, 100.0, 5000.0);
     job.fate(0..3, Liveness::Silent, 7000.0);
     on_any_clocks(job, Verdict::DeadRank, &[], &[1, 3]);
+}
+
+/// The diagnosis of a job whose console says that it was stopped, perhaps after a watchdog's line.
+fn stopped(script: &Script, after_timeout: bool) -> Diagnosis {
+    let mut job = script.job().into_builder();
+    if after_timeout {
+        let warning = Observation::new(ObservationKind::Timeout, "timeout on rank 0");
+        job.observe(Observation { rank: Some(0), outcome: Outcome::Survived, ..warning });
+    }
+    let stop = Observation::new(ObservationKind::Cancelled, "the command was told to stop");
+    job.observe(Observation { outcome: Outcome::Fatal, ..stop });
+    diagnose(&job.finish())
+}
+
+#[test]
+fn stopping_the_job_does_not_hide_a_freeze() {
+    let mut job = resumed();
+    expect(&stopped(&job, true), Verdict::DeadRank, &[], &[]);
+    freeze(&mut job, 1, 100.0, 5000.0);
+    expect(&stopped(&job, false), Verdict::DeadRank, &[1], &[]);
+}
+
+#[test]
+fn a_rank_that_never_woke_is_named_if_the_stop_cannot_have_killed_it() {
+    let waiting = |state, until| {
+        let mut job = started();
+        (0..3).for_each(|rank| job.timed(rank, state, 110.0, None).call = all_reduce().into());
+        job.fate(0..3, Liveness::Silent, until);
+        job.fate([3], Liveness::Silent, 100.0);
+        job
+    };
+    // The others may have ignored the SIGTERM that ended it.
+    expect(&stopped(&waiting(PENDING, 30_100.0), false), Verdict::DeadRank, &[], &[]);
+    expect(&stopped(&waiting(PENDING, 60_000.0), false), Verdict::DeadRank, &[3], &[]);
+    expect(&stopped(&waiting(TIMEOUT, 4000.0), true), Verdict::DeadRank, &[3], &[]);
 }

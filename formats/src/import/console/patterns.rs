@@ -15,6 +15,8 @@ pub enum Meaning {
     Says(ObservationKind),
     /// The same, and the process does not survive it.
     Dies(ObservationKind),
+    /// The same, and the process goes on.
+    Warns(ObservationKind),
     /// A launcher, a scheduler or the kernel reports this of the process that the line names.
     Reports(ObservationKind),
     /// The process that prints it is dying of `{signal}`.
@@ -102,6 +104,10 @@ pub static PATTERNS: &[Pattern] = &[
         "During handling of the above exception, another exception occurred:"),
     row(Reports(Cancelled), &["+^KeyboardInterrupt"], "KeyboardInterrupt"),
     row(Crashes, &["Fatal Python error: {signal}"], "Fatal Python error: Segmentation fault"),
+
+    // collscope's watchdog
+    row(Warns(Timeout), &["collscope: timeout on rank {rank}, "],
+        "collscope: timeout on rank 3, mpi communicator \"world\": barrier #7 timed out after 600 s"),
 
     // collscope run
     row(Ended, &["collscope: rank {rank} (host {host}, pid {pid}) exited with code {code}",

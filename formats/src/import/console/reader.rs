@@ -210,7 +210,10 @@ impl Reader {
         let signal = fields.text(Field::Signal).and_then(template::signal);
         let ending = signal.map(ObservationKind::Signal).or(fields.number(Field::Code).map(ending));
         let kind = match pattern.meaning {
-            Meaning::Says(kind) | Meaning::Dies(kind) | Meaning::Reports(kind) => kind,
+            Meaning::Says(kind)
+            | Meaning::Dies(kind)
+            | Meaning::Warns(kind)
+            | Meaning::Reports(kind) => kind,
             Meaning::Crashes | Meaning::Ended | Meaning::EndedFirst => {
                 ending.unwrap_or(ObservationKind::Died)
             }
@@ -249,6 +252,7 @@ impl Reader {
                 Outcome::Survived
             }
             Meaning::Says(_) => Outcome::Unknown,
+            Meaning::Warns(_) => Outcome::Survived,
             _ => Outcome::Fatal,
         };
         if kind != ObservationKind::Started {
