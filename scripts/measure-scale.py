@@ -92,7 +92,8 @@ def main() -> None:
     collscope, *folders = sys.argv[1:]
     for folder in folders:
         for name, flags in [("report", []), ("report", ["--html", "-"]), ("analyze", ["--json"])]:
-            runs = [run([collscope, name, folder, *flags]) for _ in range(RUNS)]
+            # The first runs bring the files into the page cache, which one alone may not do.
+            runs = [run([collscope, name, folder, *flags]) for _ in range(2 * RUNS)][RUNS:]
             wall, peak = statistics.median(one[0] for one in runs), max(one[2] for one in runs)
             print(f"{folder} {' '.join([name, *flags])}: {wall:.2f} s, {peak:.0f} MB", flush=True)
         answer = json.loads(runs[0][3])

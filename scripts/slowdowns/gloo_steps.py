@@ -55,6 +55,8 @@ def one_rank(case: Case, rank: int, store: str, out: Path) -> None:
             handler = torch.profiler.tensorboard_trace_handler(str(out), use_gzip=True)
             options = {"schedule": schedule, "on_trace_ready": handler, "record_shapes": True}
             profiler = stack.enter_context(torch.profiler.profile(**options))
+            # The profiler takes seconds to start, and not as many on each rank. That is no step's time.
+            dist.barrier()
         start = 0.0
         for step in range(case.steps):
             start = time.monotonic() if step == case.onset else start
