@@ -70,6 +70,26 @@ fn a_job_that_was_suspended_as_a_whole_has_no_culprit() {
 }
 
 #[test]
+fn nor_has_one_whose_hosts_were_suspended_one_after_another() {
+    let mut job = started();
+    (0..4).for_each(|rank| _ = job.timed(rank, PENDING, 110.0, None));
+    job.fate([0, 1], Liveness::Silent, 60_010.0);
+    (0..2).for_each(|rank| freeze(&mut job, rank, 100.0, 60_000.0));
+    // These were stopped 2 s later, and killed before their next heartbeat.
+    job.fate([2, 3], Liveness::Silent, 2100.0);
+    assert_eq!(diagnose(&job.job()).culprits, [0u32; 0]);
+}
+
+#[test]
+fn a_rank_that_was_waiting_when_it_froze_is_only_a_suspect_if_a_record_is_lost() {
+    let mut job = resumed();
+    freeze(&mut job, 1, 100.0, 5000.0);
+    expect(&diagnose(&job.without(&[3])), Verdict::DeadRank, &[1], &[]);
+    freeze(&mut job, 1, 3000.0, 5000.0);
+    expect(&diagnose(&job.without(&[3])), Verdict::DeadRank, &[], &[1, 3]);
+}
+
+#[test]
 fn a_freeze_that_the_job_outlived_is_not_its_fault() {
     for (liveness, end) in [(Liveness::Silent, 20_000.0), (Liveness::Exited, 6000.0)] {
         let mut job = resumed();

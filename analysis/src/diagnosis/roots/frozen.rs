@@ -38,12 +38,13 @@ pub fn find<'a>(graph: &Graph) -> Option<Root<'a>> {
     let began_after = is_before(until, timeline.gave_up);
     let frozen = sorted(freezes.iter().map(|freeze| freeze.rank));
     // Without a rank that ran meanwhile, the whole job was suspended.
+    let halfway = from.map(|from| from + first.length() / 2);
     let has_witness = records.iter().enumerate().any(|(rank, record)| {
         let woke = timeline.clocks.moment(rank, record.frozen.map(|(_, until)| until));
         record.liveness != Liveness::Unknown
             && frozen.binary_search(&rank).is_err()
             && (record.frozen.is_none() || is_before(woke, from))
-            && !is_before(timeline.as_of(rank), from.map(|from| from + LIVE_PATIENCE))
+            && (timeline.ranks[rank].failure.is_some() || !is_before(timeline.as_of(rank), halfway))
     });
     if began_before || began_after || !has_witness {
         return None;
@@ -59,10 +60,22 @@ pub fn find<'a>(graph: &Graph) -> Option<Root<'a>> {
             && is_before(until, as_of)
             && frozen.iter().all(|&it| outlived(it))
     });
-    let died_since: Vec<usize> = died_since.collect();
-    let decided = died_since.is_empty();
-    let ranks = graph.matching.globals(frozen.iter().copied().chain(never_woke).chain(died_since));
+    let mut rivals = graph.matching.globals(died_since);
+    if !freezes.iter().all(|freeze| was_moving(&records[freeze.rank], freeze)) {
+        rivals.extend(records.iter().filter(|it| it.damage.is_some()).map(|it| it.rank));
+        rivals.extend(&graph.matching.ranks_without_record);
+    }
+    let decided = rivals.is_empty();
+    let ranks = graph.matching.globals(frozen.iter().copied().chain(never_woke));
+    let ranks = sorted(ranks.into_iter().chain(rivals));
     Some(Root::new(RootKind::Froze, Subject::Freezes(freezes), ranks, decided))
+}
+
+/// Whether a rank is seen to have begun an op just before it froze. If not, it may have been held
+/// up already by a rank whose record is lost.
+fn was_moving(record: &Rank, freeze: &Freeze) -> bool {
+    let begin = freeze.last_op(record).and_then(|op| op.begin);
+    begin.is_some_and(|begin| nanoseconds(freeze.from) - nanoseconds(begin) < LIVE_PATIENCE)
 }
 
 fn moments(graph: &Graph, freeze: &Freeze) -> (Option<i64>, Option<i64>) {
@@ -76,11 +89,8 @@ fn last_freeze(rank: usize, record: &Rank) -> Option<Freeze> {
     let gap = nanoseconds(from) + HEARTBEAT_SLACK..nanoseconds(until) - HEARTBEAT_SLACK;
     let is_in_gap = |op: &OpRecord| op.begin.is_some_and(|begin| gap.contains(&nanoseconds(begin)));
     let is_long = nanoseconds(until) - nanoseconds(from) >= LIVE_PATIENCE;
-    (is_long && record.damage.is_none() && !record.ops.iter().any(is_in_gap)).then_some(Freeze {
-        rank,
-        from,
-        until,
-    })
+    let is_shown = is_long && record.damage.is_none() && !record.ops.iter().any(is_in_gap);
+    is_shown.then_some(Freeze { rank, from, until })
 }
 
 /// The freeze of a rank that got a few ops further, and was killed before its watchdog had run.

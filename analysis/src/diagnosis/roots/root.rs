@@ -1,6 +1,6 @@
 //! A place where the waits end, and the ranks that it points to.
 
-use collscope_model::job::{OpRecord, Time};
+use collscope_model::job::{OpRecord, Rank, Time};
 
 use super::shift::Shift;
 use crate::clocks::nanoseconds;
@@ -121,6 +121,11 @@ impl Freeze {
     /// Whether a time is before it rather than after. Its edges are known only to a heartbeat.
     pub fn follows(&self, time: Time) -> bool {
         nanoseconds(time) < nanoseconds(self.from) + self.length() / 2
+    }
+
+    /// The last op that its rank began before it, if the record still has that.
+    pub fn last_op<'a>(&self, record: &'a Rank) -> Option<&'a OpRecord> {
+        record.ops.iter().rfind(|op| op.begin.is_some_and(|begin| self.follows(begin)))
     }
 }
 

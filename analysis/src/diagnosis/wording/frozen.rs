@@ -1,7 +1,5 @@
 //! The finding about ranks that were frozen until the job was ended.
 
-use collscope_model::job::{OpRecord, Rank};
-
 use super::Text;
 use crate::diagnosis::graph::Graph;
 use crate::diagnosis::roots::{Freeze, Root};
@@ -15,7 +13,7 @@ pub fn describe(graph: &Graph, root: &Root, freezes: &[Freeze]) -> Text {
     let frozen = matching.globals(freezes.iter().map(|freeze| freeze.rank));
     let line = |freeze: &Freeze| {
         let (who, length) = (words::who(matching, &[freeze.rank]), words::time(freeze.length()));
-        let place = last_op(matching.rank(freeze.rank), freeze).map(|op| {
+        let place = freeze.last_op(matching.rank(freeze.rank)).map(|op| {
             let when = if op.end.is_some_and(|end| freeze.follows(end)) { "after" } else { "in" };
             format!(", {when} {}{}", words::op_on(matching, freeze.rank, op), words::site(op))
         });
@@ -28,14 +26,10 @@ pub fn describe(graph: &Graph, root: &Root, freezes: &[Freeze]) -> Text {
     let others: Vec<u32> = root.ranks.iter().copied().filter(|&rank| !frozen.has(rank)).collect();
     details.extend((!others.is_empty()).then(|| match root.decided {
         true => format!("{} stopped too, and never woke", words::ranks(&others)),
-        false => {
-            format!("or the job had recovered, and the fault is with {}", words::ranks(&others))
-        }
+        false => format!(
+            "or the fault is with {}, dead since or without a whole record",
+            words::ranks(&others)
+        ),
     }));
     (format!("{} froze, and woke only just before the job ended", words::ranks(&frozen)), details)
-}
-
-/// The last op that a rank began before it froze, if its record still has it.
-pub fn last_op<'a>(record: &'a Rank, freeze: &Freeze) -> Option<&'a OpRecord> {
-    record.ops.iter().rfind(|op| op.begin.is_some_and(|begin| freeze.follows(begin)))
 }

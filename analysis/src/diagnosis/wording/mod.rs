@@ -66,7 +66,7 @@ fn place<'a>(graph: &Graph<'_, 'a>, finding: &mut Finding, subject: &Subject<'a>
         Subject::Calls(calls) => (Some(matching.comm_of(calls.sequence)), Some(calls.sample), None),
         Subject::Freezes(freezes) => {
             let (first, record) = (&freezes[0], matching.rank(freezes[0].rank));
-            let op = frozen::last_op(record, first);
+            let op = first.last_op(record);
             let comm = op.map(|op| matching.job.comm(record.member_of(op).comm));
             (comm, op.map(|op| (first.rank, op)), Some(first.from))
         }
