@@ -86,8 +86,9 @@ struct Step {
     per_step: usize,
     /// Its first occurrence in each.
     marks: Vec<usize>,
-    /// The steps that take at least a quarter of the usual time, less those that do not. An anchor
-    /// that some steps lack gives fewer steps, and one that some make twice gives very short ones.
+    /// The whole steps, less the pieces. An anchor that some steps lack gives fewer steps, and one
+    /// that some make twice gives pieces: under a quarter of the usual time, and with fewer ops.
+    /// Time alone would not tell on a busy machine.
     plausible: isize,
 }
 
@@ -146,7 +147,11 @@ impl<'a> Program<'a> {
             let used: FxHashSet<u32> =
                 steady().filter_map(|(at, _)| self.ops[at[0]].comm).collect();
             let usual = median(times.iter().copied());
-            let plausible = times.iter().map(|&time| if 4.0 * time < usual { -1 } else { 1 }).sum();
+            let lengths = marks.windows(2).map(|pair| pair[1] - pair[0]);
+            let usual_length = mode(lengths.clone());
+            let is_piece = |(&time, length)| 4.0 * time < usual && Some(length) < usual_length;
+            let pieces = times.iter().zip(lengths).filter(|&step| is_piece(step)).count();
+            let plausible = times.len() as isize - 2 * pieces as isize;
             let step = Step { per_step, marks, plausible };
             return (are_alike && self.comms.is_subset(&used)).then_some(step);
         }
@@ -269,6 +274,23 @@ mod tests {
         let step = |n: u64| dynamics(n, since[n as usize - 1].0, since[n as usize - 1].1);
         // The last step lacks what the usual one has after its anchor.
         assert_eq!(found(since.len() as u64, 20.0, step), Some(since.len() - 1));
+    }
+
+    #[test]
+    fn steps_that_a_busy_machine_stretches_unevenly_are_all_found() {
+        // The steps around each rebuild happen to get a whole core, and the others a tenth.
+        let mut at = 0.0;
+        let calls = (1..=250).flat_map(|n| {
+            let pace = if matches!(n % 20, 0 | 18 | 19) { 0.1 } else { 1.0 };
+            let calls = dynamics(n, false, n % 20 == 0).to_lowercase().into_bytes();
+            calls.into_iter().map(move |call| (call, pace))
+        });
+        let ops = calls.map(|(call, pace)| {
+            at += pace;
+            Symbol { call: call.into(), at, comm: None }
+        });
+        let starts = boundaries(&ops.collect::<Vec<_>>(), true, false).unwrap();
+        assert_eq!(starts.len() - 1, 250);
     }
 
     #[test]
