@@ -1,7 +1,7 @@
 //! Checks the ranks against each other.
 
 use collscope_analysis::diagnosis::{Diagnosis, Verdict, check_calls, diagnose};
-use collscope_model::job::{CommId, Liveness, OpRecord, OpState, Rank, Source, Time};
+use collscope_model::job::{CommId, Liveness, OpRecord, OpState, Rank, Time};
 use collscope_model::{Job, WorkResult};
 use rustc_hash::FxHashMap;
 
@@ -12,8 +12,7 @@ use crate::deviations::Deviations;
 /// The ranks' calls also end unevenly when a job is interrupted, or gives up. Our own records say
 /// which it was, and the calls at the ragged end are then no fault of the ranks that made them.
 pub fn check(job: Job, deviations: &mut Deviations) -> (Job, Diagnosis) {
-    let is_ours = |rank: &Rank| matches!(rank.source, Source::Collscope | Source::CallLog);
-    if !job.ranks().iter().all(is_ours) {
+    if !job.ranks().iter().all(|rank| rank.source.is_own_file()) {
         return check_in_order(job, deviations);
     }
     let recorded = diagnose(&job);

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use addr2line::Loader;
-use collscope_model::job::{Call, CodeAddress, Frame, JobBuilder, Source, StackFrame};
+use collscope_model::job::{Call, CodeAddress, Frame, JobBuilder, StackFrame};
 use object::{Object, ObjectSymbol, ReadCache, SymbolKind};
 use rustc_hash::FxHashMap;
 
@@ -18,8 +18,7 @@ const DEBUG_FILES: &str = "/usr/lib/debug/.build-id";
 /// Gives every call and stack frame that has only an address the frames that it stands for.
 pub(super) fn resolve(job: &mut JobBuilder) {
     let mut symbols = Symbols::default();
-    let is_ours = |source| matches!(source, Source::Collscope | Source::CallLog);
-    for rank in job.ranks_mut().iter_mut().filter(|rank| is_ours(rank.source)) {
+    for rank in job.ranks_mut().iter_mut().filter(|rank| rank.source.is_own_file()) {
         // Many ops share one call. The old one is kept, so that its address is not used again.
         let mut done: FxHashMap<*const Call, [Arc<Call>; 2]> = FxHashMap::default();
         let sites = rank.members.iter_mut().flat_map(|member| &mut member.sites);

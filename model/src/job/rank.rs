@@ -30,6 +30,13 @@ pub enum Source {
     Kineto,
 }
 
+impl Source {
+    /// Whether it is a file that collscope's profiler wrote.
+    pub fn is_own_file(self) -> bool {
+        matches!(self, Self::Collscope | Self::CallLog)
+    }
+}
+
 /// What is known of a rank's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Liveness {

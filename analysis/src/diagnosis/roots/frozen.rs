@@ -9,7 +9,7 @@ use super::root::{Freeze, Root, RootKind, Subject};
 use crate::clocks::{MILLISECOND, nanoseconds};
 use crate::diagnosis::graph::{Graph, Role};
 use crate::diagnosis::timeline::{HEARTBEAT_SLACK, LIVE_PATIENCE, LONGEST_GRACE};
-use crate::sorted;
+use crate::{Sorted, sorted};
 
 /// How long a rank may live on after even a short freeze. Open MPI waits 1 s between its signals.
 const SHORTEST_GRACE: i64 = 2500 * MILLISECOND;
@@ -42,7 +42,7 @@ pub fn find<'a>(graph: &Graph) -> Option<Root<'a>> {
     let has_witness = records.iter().enumerate().any(|(rank, record)| {
         let woke = timeline.clocks.moment(rank, record.frozen.map(|(_, until)| until));
         record.liveness != Liveness::Unknown
-            && frozen.binary_search(&rank).is_err()
+            && !frozen.has(rank)
             && (record.frozen.is_none() || is_before(woke, from))
             && (timeline.ranks[rank].failure.is_some() || !is_before(timeline.as_of(rank), halfway))
     });
@@ -61,7 +61,7 @@ pub fn find<'a>(graph: &Graph) -> Option<Root<'a>> {
             && frozen.iter().all(|&it| outlived(it))
     });
     let mut rivals = graph.matching.globals(died_since);
-    if !freezes.iter().all(|freeze| was_moving(&records[freeze.rank], freeze)) {
+    if !freezes.iter().all(|freeze| was_issuing_ops(&records[freeze.rank], freeze)) {
         rivals.extend(records.iter().filter(|it| it.damage.is_some()).map(|it| it.rank));
         rivals.extend(&graph.matching.ranks_without_record);
     }
@@ -73,7 +73,7 @@ pub fn find<'a>(graph: &Graph) -> Option<Root<'a>> {
 
 /// Whether a rank is seen to have begun an op just before it froze. If not, it may have been held
 /// up already by a rank whose record is lost.
-fn was_moving(record: &Rank, freeze: &Freeze) -> bool {
+fn was_issuing_ops(record: &Rank, freeze: &Freeze) -> bool {
     let begin = freeze.last_op(record).and_then(|op| op.begin);
     begin.is_some_and(|begin| nanoseconds(freeze.from) - nanoseconds(begin) < LIVE_PATIENCE)
 }
